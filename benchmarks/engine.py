@@ -1,0 +1,66 @@
+"""The engine's cost and bookkeeping as the number of live blocks grows. Needs no GPU.
+
+It drives a host pool through raw pointers and never touches the memory. "Hot" replaces
+blocks among a fixed 500, whose descriptors stay in the processor's cache, so it shows
+the algorithm's cost. "Anywhere" replaces any live block, and adds the cache misses.
+"""
+
+import math
+import random
+import statistics
+import time
+
+import cupy_pools
+from cupy_pools._native.audit import bookkeeping_bytes
+
+COUNTS = (1_000, 10_000, 100_000, 1_000_000)
+STEPS = 100_000
+ROUNDS = 11
+
+
+class Workload:
+    def __init__(self, count: int) -> None:
+        self.random = random.Random(count)
+        self.pool = cupy_pools.HostMemoryPool()
+        self.live = [self.pool.allocate(size) for size in self.sizes(count)]
+        self.hot = self.random.sample(range(count), 500)
+        self.replace(self.random.choices(range(count), k=count))
+
+    def sizes(self, count: int) -> list[int]:
+        """From 512 B to 64 KiB, so that slabs and blocks both take part."""
+        low, high = math.log(512), math.log(64 << 10)
+        return [int(math.exp(self.random.uniform(low, high))) for _ in range(count)]
+
+    def replace(self, victims: list[int]) -> float:
+        live, allocate, deallocate = self.live, self.pool.allocate, self.pool.deallocate
+        steps = list(zip(victims, self.sizes(len(victims)), strict=True))
+        start = time.perf_counter_ns()
+        for victim, size in steps:
+            deallocate(live[victim])
+            live[victim] = allocate(size)
+        return (time.perf_counter_ns() - start) / len(steps)
+
+    def round(self) -> tuple[float, float]:
+        hot = self.replace(self.random.choices(self.hot, k=STEPS))
+        return hot, self.replace(self.random.choices(range(len(self.live)), k=STEPS))
+
+
+def main() -> None:
+    workloads = [Workload(count) for count in COUNTS]
+    rounds = [[workload.round() for workload in workloads] for _ in range(ROUNDS)]
+    print(f"Host pool: ns per free + allocate, medians of {ROUNDS} rounds")
+    print(
+        f"{'live blocks':>12}{'hot':>8}{'anywhere':>10}{'search steps':>14}{'bytes/block':>13}"
+    )
+    for workload, times in zip(workloads, zip(*rounds, strict=True), strict=True):
+        hot, anywhere = map(statistics.median, zip(*times, strict=True))
+        stats = workload.pool.stats()
+        books = bookkeeping_bytes(workload.pool._current()) / stats.live_blocks
+        print(
+            f"{stats.live_blocks:>12,}{hot:>8.0f}{anywhere:>10.0f}"
+            f"{stats.mean_search_steps:>14.2f}{books:>13.0f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

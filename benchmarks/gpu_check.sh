@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Builds without a network, then runs the tests and benchmarks on this machine's GPU.
+# Needs CuPy, Cython, scikit-build-core, pytest and Hypothesis in the current Python.
+# Usage: benchmarks/gpu_check.sh [STEP...]
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+"$python" -m pip install -q --no-index --no-build-isolation --no-deps --target "$site" . || exit
+export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+
+pytest() { "$python" -m pytest -q --tb=short "$@"; }
+step_simulated() { pytest --ignore tests/gpu; }
+step_gpu() { pytest tests/gpu -m "not stress"; }
+step_per_thread() { CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 step_gpu; }
+step_stress() { pytest tests/gpu -m stress -s; }
+step_demo() { "$python" -m cupy_pools demo; }
+step_engine() { "$python" benchmarks/engine.py; }
+step_allocators() { "$python" benchmarks/allocators.py; }
+
+[ $# -gt 0 ] || set -- simulated gpu per_thread stress demo engine allocators
+status=0
+summary=
+for step in "$@"; do
+  echo "== $step"
+  start=$SECONDS
+  if "step_$step"; then result=ok; else result=FAILED status=1; fi
+  summary+=$(printf '%-12s %-7s %4d s' "$step" "$result" $((SECONDS - start)))$'\n'
+done
+printf '\n%s' "$summary"
+exit $status

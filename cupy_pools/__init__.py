@@ -1,0 +1,31 @@
+"""A faster, safer memory pool for CuPy. Start with `cupy_pools.install()`."""
+
+import sys as _sys
+from importlib.util import find_spec as _find_spec
+from pkgutil import extend_path as _extend_path
+
+if _sys.platform != "linux":
+    raise ImportError(f"cupy_pools runs on Linux only, not on {_sys.platform}")
+
+# A checkout has no compiled modules, and shadows the installed copy that does.
+__path__ = _extend_path(__path__, __name__)
+
+if _find_spec("cupy_pools._native.pool") is None:
+    raise ImportError(
+        f"cupy_pools at {__path__[0]} has not been built for this Python: "
+        "run `pip install .` in its checkout"
+    )
+
+from cupy_pools._device_pool import MemoryPool, record_stream
+from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
+from cupy_pools._install import install, report, uninstall
+
+__all__ = [
+    "HostMemoryPool",
+    "MemoryPool",
+    "install",
+    "numpy_allocator",
+    "record_stream",
+    "report",
+    "uninstall",
+]

@@ -1,0 +1,161 @@
+"""The pool for GPU memory."""
+
+import os
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from cupy_pools._driver import Driver
+from cupy_pools._native.cupy_front import CupyFront
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.streams import Streams
+from cupy_pools._options import explains_keywords
+from cupy_pools._pool import Pool
+from cupy_pools._sizes import Size, SizeLike, parse_size
+from cupy_pools._sources import DeviceSource
+
+
+def import_cupy() -> ModuleType:
+    try:
+        import cupy
+    except ModuleNotFoundError as error:
+        if error.name != "cupy":
+            raise
+        raise ModuleNotFoundError(
+            "a device pool needs CuPy: install cupy-cuda12x or cupy-cuda13x, "
+            "whichever matches your CUDA",
+            name="cupy",
+        ) from None
+    module: ModuleType = cupy
+    return module
+
+
+class MemoryPool(Pool, CupyFront):
+    """A replacement for `cupy.cuda.MemoryPool`. Creating one makes no CUDA call.
+
+    Args:
+        allocator: A CuPy allocator to take segments from, such as `malloc_managed`.
+        limit: The most to reserve on each device. Default: `CUPY_GPU_MEMORY_LIMIT`.
+        reserve: One segment, for requests of all sizes, taken at the first allocation.
+        growth: The size of further such segments. Default: as much as is asked for.
+        protect_graphs: Whether memory that a CUDA graph uses is kept for that graph.
+    """
+
+    _kind = "device"
+    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
+
+    @explains_keywords
+    def __init__(
+        self,
+        allocator: Callable[[int], Any] | None = None,
+        *,
+        limit: SizeLike | None = None,
+        reserve: SizeLike = 0,
+        growth: SizeLike | None = None,
+        protect_graphs: bool = True,
+    ) -> None:
+        if allocator is not None and not callable(allocator):
+            raise TypeError(
+                f"allocator={allocator!r} is not callable: expected None or a CuPy "
+                "allocator, such as cupy.cuda.malloc_managed"
+            )
+        if protect_graphs not in (True, False):
+            raise TypeError(f"protect_graphs={protect_graphs!r} is not True or False")
+        import_cupy()
+        from cupy_pools._layout import handle_factory
+
+        self._handles = handle_factory()
+        self._allocator = allocator
+        self._protect_graphs = protect_graphs
+        self._predecessor: Any = None
+        self._flushes: list[Callable[[], object]] = []
+        if limit is None:
+            self._default_limit()  # a bad variable is reported now, not in mid-run
+        super().__init__(limit, reserve, growth)
+
+    def _connect(self) -> Streams:
+        if self._driver is not None:
+            return self._driver.streams
+        from cupy_pools._cuda import cuda_driver
+
+        return cuda_driver().streams
+
+    def _make_source(self, streams: Streams, device: int) -> DeviceSource:
+        return DeviceSource(streams.driver, device, self._allocator, self._flushes)
+
+    def _default_limit(self) -> Size:
+        text = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")
+        return parse_size(text, "CUPY_GPU_MEMORY_LIMIT") if text.strip() else Size()
+
+    def _succeed(self, earlier_pools: Sequence[Any]) -> None:
+        """Stand in for the earlier default pools, from the next use of each device."""
+        others = [pool for pool in earlier_pools if pool is not self]
+        self._predecessor = others[-1] if others else None
+        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
+        self._flushes[:] = [
+            pool.trim if isinstance(pool, MemoryPool) else pool.free_all_blocks
+            for pool in others
+        ]
+        self._reopen()
+
+    def _open(self, streams: Streams, device: int) -> DevicePool:
+        pool = super()._open(streams, device)
+        predecessor = self._predecessor
+        if predecessor is not None:
+            if self._limit is None and device not in self._devices_with_own_limit:
+                pool.heap.limit = (
+                    streams.call_relaxed(_limit_of, predecessor) or pool.heap.limit
+                )
+            pool.supply.source.flush_other_caches()
+        return pool
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        """Release the segments in which nothing lives: all, or those of one stream."""
+        if stream is not None:
+            _require_stream(stream)
+        super().free_all_blocks(stream)
+        # Arrays from before install() return to the old pool, which nobody else flushes.
+        if stream is None and self._flushes and not self._is_inherited():
+            self._current().supply.source.flush_other_caches()
+
+
+def _limit_of(pool: Any) -> int:
+    if isinstance(pool, MemoryPool):  # get_limit() would ask its predecessor in turn
+        return pool.stats().limit_bytes
+    return int(pool.get_limit())
+
+
+def _require_stream(stream: Any) -> None:
+    if not (hasattr(stream, "ptr") and hasattr(stream, "device_id")):
+        raise TypeError(
+            f"stream={stream!r} is not a CuPy stream: wrap another library's with "
+            "cupy.cuda.Stream.from_external or cupy.cuda.ExternalStream"
+        )
+
+
+def record_stream(array: Any, stream: Any) -> None:
+    """Keep an array's memory from reuse until `stream` has passed the array's drop.
+
+    If the stream is capturing, the memory is also kept while that graph lives.
+
+    Args:
+        array: A CuPy array or view, or a `MemoryPointer`, from a `MemoryPool`.
+        stream: A CuPy stream that uses the array.
+    """
+    _require_stream(stream)
+    cupy = import_cupy()
+    pointer = array.data if isinstance(array, cupy.ndarray) else array
+    if not isinstance(pointer, cupy.cuda.MemoryPointer):
+        raise TypeError(
+            f"array is a {type(array).__name__}: expected a cupy.ndarray or MemoryPointer"
+        )
+    record = getattr(pointer.mem, "_record_stream", None)
+    if record is not None:
+        record(stream)
+    elif pointer.mem.size:
+        owner = type(pointer.mem)
+        raise ValueError(
+            f"cannot protect this array: its memory is a {owner.__module__}.{owner.__name__}, "
+            "not a block of a cupy_pools.MemoryPool. Keep a reference to it until the "
+            "stream has passed"
+        )

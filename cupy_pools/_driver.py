@@ -1,0 +1,66 @@
+"""All that a pool asks of a GPU. `_cuda` is the real one, `_simulated` the one for tests.
+
+Streams are passed as handles. The methods marked "in frees" must neither wait nor run
+Python code on a real GPU: a free can happen in any finalizer or host callback.
+"""
+
+from typing import Any, Protocol
+
+from cupy_pools._native.streams import Streams
+
+
+class Memory(Protocol):
+    """A segment, which goes back to where it came from when this object dies."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Event(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+
+class Lifetime(Protocol):
+    @property
+    def ended(self) -> bool:
+        """Whether the graph is destroyed and its launches have finished."""
+
+
+class Driver(Protocol):
+    streams: Streams
+    stream_type: type
+    """Objects of this type own their stream, unless they wrap a foreign one."""
+
+    def device_count(self) -> int: ...
+    def current_device(self) -> int: ...
+    def ensure_context(self) -> None: ...
+    def total_memory(self) -> int: ...
+    def free_memory(self) -> int: ...
+    def malloc(self, nbytes: int) -> Memory:
+        """Allocate on the current device. Releasing the result waits for the device."""
+
+    def barrier(self, device: int) -> None:
+        """Wait for all work on a device, without disturbing any capture."""
+
+    def memory_hooks(self) -> dict[str, Any]:
+        """Return this thread's live dict of hooks. In frees."""
+
+    def current_stream(self, device: int) -> Any:
+        """Return an object with `ptr` and `device_id`. In frees."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """Never fails. In frees."""
+
+    def capture_id(self, stream: int) -> int | None:
+        """Return None if the capture has been invalidated. In frees."""
+
+    def graph_lifetime(self, stream: int) -> Lifetime:
+        """In frees."""
+
+    def swap_capture_mode(self, mode: int) -> int: ...
+    def stream_id(self, stream: int) -> int: ...
+    def stream_is_idle(self, stream: int) -> bool: ...
+    def record_event(self, device: int, stream: int) -> Event: ...
+    def record_legacy_event(self, device: int) -> Event: ...
+    def wait_event(self, stream: int, event: Any) -> None: ...

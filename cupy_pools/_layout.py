@@ -1,0 +1,47 @@
+"""Chooses the fast handles if CuPy's private layout is the one they were built for."""
+
+import functools
+import warnings
+
+import cupy
+from cupy.cuda import memory
+
+from cupy_pools._cupy_types import portable_pointer
+from cupy_pools._native.cupy_front import HandleFactory, PortableHandles
+
+EXPECTED_SIZES = {"BaseMemory": 40, "MemoryPointer": 48}
+_HAS_GC = 1 << 14
+
+
+def find_mismatch() -> str | None:
+    for name, expected in EXPECTED_SIZES.items():
+        found = getattr(memory, name).__basicsize__
+        if found != expected:
+            return f"{name} has {found} bytes, not {expected}"
+    if memory.BaseMemory.__flags__ & _HAS_GC:
+        return "BaseMemory is garbage-collected"
+    try:
+        from cupy_pools._native.cupy_handles import read_fields
+    except (ImportError, TypeError, ValueError) as error:
+        return f"the fast handles do not load: {error}"
+    sample = memory.UnownedMemory(0x7000_0000, 0x600, None, 5)
+    fields = read_fields(memory.MemoryPointer(sample, 0x200))
+    if fields != (0x7000_0200, 5, id(sample), 0x7000_0000, 0x600, 5):
+        return "the fields of MemoryPointer or BaseMemory have moved"
+    return None
+
+
+@functools.cache
+def handle_factory() -> HandleFactory:
+    mismatch = find_mismatch()
+    if mismatch is None:
+        from cupy_pools._native.cupy_handles import FastHandles
+
+        return FastHandles()
+    warnings.warn(
+        f"cupy_pools does not know the layout of CuPy {cupy.__version__} ({mismatch}), so "
+        "it uses CuPy's public API: everything works, but each allocation is slower",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return PortableHandles(portable_pointer)

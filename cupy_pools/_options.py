@@ -1,0 +1,90 @@
+"""Options as keywords and as `CUPY_POOLS_*` variables, and errors for misspelt ones."""
+
+import difflib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+from cupy_pools._sizes import Size, parse_size
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+PREFIX = "CUPY_POOLS_"
+REPORT_VARIABLE = PREFIX + "REPORT"
+
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+def as_switch(text: str) -> bool | None:
+    return _SWITCHES.get(text.strip().lower())
+
+
+def parse_switch(text: str, name: str) -> bool:
+    switch = as_switch(text)
+    if switch is None:
+        raise ValueError(f"{name}={text!r} is not one of {', '.join(_SWITCHES)}")
+    return switch
+
+
+def parse_growth(value: object, name: str) -> Size:
+    growth = parse_size(value, name)
+    if not growth:
+        raise ValueError(
+            f"{name}={value!r} is no step: expected a size above 0. "
+            "To forbid growth, set the limit to the reserve"
+        )
+    return growth
+
+
+POOL_OPTIONS: dict[str, Callable[[str, str], Size | bool]] = {
+    "limit": parse_size,
+    "reserve": parse_size,
+    "growth": parse_growth,
+    "protect_graphs": parse_switch,
+}
+
+
+def variable_for(option: str) -> str:
+    return PREFIX + option.upper()
+
+
+def options_from_environment() -> dict[str, Any]:
+    """Return `MemoryPool`'s keywords. An empty variable counts as unset."""
+    known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE]
+    for variable, text in os.environ.items():
+        if variable.upper().startswith(PREFIX) and variable not in known:
+            raise ValueError(_unknown("variable", variable, text, known))
+    options = {}
+    for option, parse in POOL_OPTIONS.items():
+        text = os.environ.get(variable_for(option), "")
+        if text.strip():
+            value = parse(text, variable_for(option))
+            options[option] = value if isinstance(value, bool) else text
+    return options
+
+
+def explains_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Make an unknown keyword's TypeError list the keywords that exist."""
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name, value in kwargs.items():
+            if name not in known:
+                raise TypeError(_unknown("option", name, value, known))
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _unknown(kind: str, name: str, value: object, known: Collection[str]) -> str:
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f" (did you mean {by_lower_case[close[0]]}?)" if close else ""
+    return f"unknown {kind} {name}={value!r}{hint}: the {kind}s are {', '.join(known)}"

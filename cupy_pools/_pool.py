@@ -1,0 +1,162 @@
+"""What every public pool has: CuPy's pool methods, statistics and self-checks."""
+
+import itertools
+import math
+import numbers
+import warnings
+import weakref
+from typing import Any, ClassVar
+
+from cupy_pools._native import audit
+from cupy_pools._native.front import Front
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.streams import Streams
+from cupy_pools._options import parse_growth
+from cupy_pools._sizes import Size, SizeLike, parse_size
+from cupy_pools._sources import Source
+from cupy_pools._stats import Stats
+from cupy_pools._supply import Supply
+
+_living: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+_serial_numbers = itertools.count()
+
+
+def living_pools() -> "list[Pool]":
+    """Return every pool of this process, oldest first."""
+    # valuerefs() copies in one step, so other threads may create pools meanwhile.
+    return [pool for ref in _living.valuerefs() if (pool := ref()) is not None]
+
+
+class Pool(Front):
+    """All methods but `deallocate` and `check` refer to the current device."""
+
+    _kind: ClassVar[str]
+    _protect_graphs = False
+
+    def __init__(
+        self, limit: SizeLike | None, reserve: SizeLike, growth: SizeLike | None
+    ) -> None:
+        self._limit = None if limit is None else parse_size(limit, "limit")
+        self._reserve = parse_size(reserve, "reserve")
+        self._growth = Size() if growth is None else parse_growth(growth, "growth")
+        self._devices_with_own_limit: set[int] = set()
+        _living[next(_serial_numbers)] = self
+
+    def _make_source(self, streams: Streams, device: int) -> Source:
+        raise NotImplementedError
+
+    def _default_limit(self) -> Size:
+        return Size()
+
+    def _open(self, streams: Streams, device: int) -> DevicePool:
+        if device not in self._pools:
+            source = self._make_source(streams, device)
+            supply = Supply(source, self._reserve, self._growth)
+            pool = DevicePool(streams, device, supply, self._protect_graphs)
+            limit = self._default_limit() if self._limit is None else self._limit
+            pool.heap.limit = limit.resolve(source.capacity)
+            self._pools.setdefault(device, pool)
+        return self._pools[device]
+
+    def _parse_request(self, size: object) -> int:
+        return parse_size(size, "size", percent=False).nbytes
+
+    def _in_use(self, *, poll: bool = True) -> DevicePool | None:
+        """Return the current device's pool if it has one. Never starts CUDA."""
+        pools = self._used_pools()
+        pool = pools.get(next(iter(pools.values())).streams.device()) if pools else None
+        if pool is not None and poll:
+            pool.poll()
+        return pool
+
+    def used_bytes(self) -> int:
+        """Return the bytes of live allocations, each rounded up to 512."""
+        pool = self._in_use(poll=False)
+        return 0 if pool is None else pool.heap.live_bytes
+
+    def free_bytes(self) -> int:
+        """Return the cached bytes that can be reused now."""
+        pool = self._in_use()
+        return 0 if pool is None else pool.free_bytes()
+
+    def total_bytes(self) -> int:
+        """Return `used_bytes() + free_bytes()`."""
+        pool = self._in_use()
+        return 0 if pool is None else pool.total_bytes()
+
+    def n_free_blocks(self) -> int:
+        """Return the number of free blocks; a slab with room counts as one."""
+        pool = self._in_use()
+        return 0 if pool is None else pool.free_blocks()
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        """Release the segments in which nothing lives: all, or those of one stream."""
+        pool = self._in_use()
+        if pool is not None:
+            pool.release(0, stream)
+
+    def free_all_free(self) -> None:
+        """Deprecated, as in CuPy: use `free_all_blocks`."""
+        warnings.warn(
+            "free_all_free is deprecated: use free_all_blocks", DeprecationWarning, stacklevel=2
+        )
+        self.free_all_blocks()
+
+    def trim(self, keep: SizeLike = 0) -> int:
+        """Release idle segments until at most `keep` bytes are free. Return the bytes."""
+        size = parse_size(keep, "keep")
+        pool = self._in_use()
+        return 0 if pool is None else pool.release(size.resolve(pool.supply.source.capacity))
+
+    def set_limit(
+        self, size: SizeLike | float | None = None, fraction: float | None = None
+    ) -> None:
+        """Cap the reserved bytes at a size or a fraction of the memory. 0 is no limit."""
+        limit = _parse_limit(size, fraction)
+        pool = self._current()
+        pool.heap.limit = limit.resolve(pool.supply.source.capacity)
+        self._devices_with_own_limit.add(pool.device)
+
+    def get_limit(self) -> int:
+        """Return the limit in bytes, or 0 if there is none."""
+        return self._current().heap.limit
+
+    def stats(self, device: int | None = None) -> Stats:
+        """Return the counters of one device, by default the current one."""
+        if device is not None and not (isinstance(device, numbers.Integral) and device >= 0):
+            raise ValueError(f"device={device!r} is not a device number or None")
+        pool = self._in_use() if device is None else self._used_pools().get(device)
+        if pool is None:
+            return Stats(device)
+        pool.holds.reap_graphs()
+        return Stats(pool.device if self._kind == "device" else None, **pool.counters())
+
+    def reset_peak(self) -> None:
+        """Lower both peaks to the present live and reserved bytes."""
+        pool = self._in_use(poll=False)
+        if pool is not None:
+            pool.reset_peak()
+
+    def check(self) -> None:
+        """Verify every list, table and counter on every device; RuntimeError if wrong."""
+        for pool in self._used_pools().values():
+            audit.check(pool)
+
+
+def _parse_limit(size: object, fraction: object) -> Size:
+    if fraction is not None:
+        if size is not None:
+            raise ValueError(f"size={size!r} and fraction={fraction!r}: give only one")
+        if not isinstance(fraction, numbers.Real):
+            raise TypeError(f"fraction={fraction!r} is not a number from 0 to 1")
+        if not 0 <= float(fraction) <= 1:
+            raise ValueError(f"fraction={fraction!r} is not from 0 to 1")
+        return Size(share=float(fraction))
+    # CuPy takes a float such as 0.9 * total. One as small as 0.9 meant a fraction.
+    if isinstance(size, numbers.Real) and not isinstance(size, numbers.Integral):
+        nbytes = float(size)
+        if 0 < nbytes < 512:
+            raise ValueError(f"size={size!r} is in bytes: for a share, use fraction= or '80%'")
+        if math.isfinite(nbytes):
+            size = math.floor(nbytes)
+    return Size() if size is None else parse_size(size, "size")

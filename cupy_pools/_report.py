@@ -1,0 +1,133 @@
+"""The report of where the memory went, as text or JSON."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+from cupy_pools._pool import Pool, living_pools
+from cupy_pools._sizes import format_size
+from cupy_pools._stats import Stats
+
+FORMAT = "cupy-pools-report"
+VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    kind: str
+    installed: bool
+    stats: Stats
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    sections: list[Section]
+    replaced_by: str | None
+
+    @classmethod
+    def gather(cls, installed: Pool | None, replaced_by: str | None) -> "Report":
+        """Read the counters of every pool that has been used. Makes no CUDA call."""
+        sections = [
+            Section(pool._kind, pool is installed, pool.stats(device))
+            for pool in living_pools()
+            for device in sorted(pool._used_pools())
+        ]
+        return cls([section for section in sections if section.stats.allocations], replaced_by)
+
+    def write(self, file: TextIO | PathLike | None) -> None:
+        if isinstance(file, str | os.PathLike):
+            path = Path(file)
+            text = self.as_json() if path.suffix.lower() == ".json" else self.as_text()
+            path.write_text(text, encoding="utf-8")
+        elif file is not None and not hasattr(file, "write"):
+            raise TypeError(f"file={file!r} is not a path, an open text file or None")
+        else:
+            print(self.as_text(), end="", file=sys.stderr if file is None else file, flush=True)
+
+    def as_json(self) -> str:
+        document: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
+            "allocator_replaced_by": self.replaced_by,
+            "pools": [
+                {
+                    "kind": section.kind,
+                    "installed": section.installed,
+                    **dataclasses.asdict(section.stats),
+                    "cache_hit_rate": section.stats.cache_hit_rate,
+                }
+                for section in self.sections
+            ],
+        }
+        return json.dumps(document, indent=2) + "\n"
+
+    def as_text(self) -> str:
+        lines = []
+        for section in self.sections:
+            place = "host" if section.kind == "host" else f"GPU {section.stats.device}"
+            aside = ", not the installed pool" * (
+                section.kind != "host" and not section.installed
+            )
+            lines.append(f"cupy_pools report: {place} memory{aside}")
+            lines += [f"  {label:<14}{text}" for label, text in _rows(section.stats)]
+        if not self.sections:
+            lines.append("cupy_pools report: no allocations")
+        if self.replaced_by is not None:
+            lines.append(
+                f"  CuPy's allocator was replaced by {self.replaced_by} after install(); "
+                "what that allocates elsewhere is not counted."
+            )
+        return "\n".join(lines) + "\n"
+
+
+def _rows(stats: Stats) -> list[tuple[str, str]]:
+    size = format_size
+    limit = f", limit {size(stats.limit_bytes)}" if stats.limit_bytes else ""
+    rows = [
+        (
+            "peak",
+            f"{size(stats.peak_live_bytes)} live, {size(stats.peak_reserved_bytes)} reserved",
+        ),
+        (
+            "pool size",
+            f"{size(stats.reserved_bytes)} in {_count(stats.segments, 'segment')}{limit}",
+        ),
+        ("live", f"{size(stats.live_bytes)} in {_count(stats.live_blocks, 'block')}"),
+        ("free", f"{size(stats.free_bytes)}, largest block {size(stats.largest_free_bytes)}"),
+    ]
+    if stats.waiting_bytes:
+        rows.append(("waiting", f"{size(stats.waiting_bytes)} for other streams to pass"))
+    if stats.graph_bytes:
+        rows.append(("CUDA graphs", f"{size(stats.graph_bytes)} held"))
+    calls = [
+        _count(stats.driver_allocations, "allocation"),
+        _count(stats.driver_releases, "release"),
+        *([_count(stats.events, "event")] if stats.events else []),
+        *([_count(stats.barriers, "barrier")] if stats.barriers else []),
+    ]
+    # Rounded down, so that 100% means no miss at all.
+    hit_rate = stats.cache_hits * 1000 // stats.allocations / 10
+    return [
+        *rows,
+        ("allocations", f"{stats.allocations:,}, cache hit rate {hit_rate}%"),
+        ("driver calls", ", ".join(calls)),
+        (
+            "free list",
+            f"{stats.mean_free_list_length:.1f} blocks long and "
+            f"{stats.mean_search_steps:.1f} search steps on average",
+        ),
+        (
+            "slabs",
+            f"{size(stats.slab_used_bytes)} used of {size(stats.slab_bytes)} "
+            f"in {_count(stats.slabs, 'slab')}",
+        ),
+    ]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,265 @@
+"""The simulated driver: capacity, devices, streams, injected faults and CUDA's rules."""
+
+import collections
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cupy_pools._device_pool import MemoryPool
+from cupy_pools._native.streams import Streams
+from cupy_pools._simulated import streams as objects
+from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
+from cupy_pools._stream_watch import watch_streams
+
+# What a capture in global or thread-local mode forbids, unless the thread is relaxed.
+_UNSAFE_CALLS = {"malloc", "free", "barrier", "event_done", "stream_is_idle"}
+
+
+class SimulatedFault(RuntimeError):
+    """An injected failure of a driver call."""
+
+
+class Allocation:
+    def __init__(self, gpu: "SimulatedGpu", device: int, ptr: int, size: int) -> None:
+        self._gpu = gpu
+        self._device = device
+        self.ptr = ptr
+        self.size = size
+        gpu.allocated[device] += size
+
+    def __del__(self) -> None:
+        self._gpu.allocated[self._device] -= self.size
+        self._gpu.checker.check_release(self.ptr, self.ptr + self.size)
+        self._gpu.finish_device(self._device)
+        self._gpu.call("free")
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.device = 0
+        self.mode = objects.GLOBAL_MODE
+        self.has_context = False
+        self.hooks: dict[str, Any] = {}
+        self.stacks: dict[int, list[objects.ExternalStream]] = collections.defaultdict(list)
+        self.timelines: dict[int, Timeline] = {}
+
+
+class SimulatedGpu:
+    """Implements `Driver`. Queued work completes only when a test says so.
+
+    Attributes:
+        violations: Every break of CUDA's rules, and all memory reused without order.
+        calls: How often each driver call has been made.
+        on_call: Runs before each driver call. It may raise, or use the pool.
+    """
+
+    def __init__(
+        self, capacity: int = 1 << 34, devices: int = 1, *, per_thread_default: bool = False
+    ) -> None:
+        self.capacity = capacity
+        self.allocated = [0] * devices
+        self.violations: list[str] = []
+        self.calls: collections.Counter[str] = collections.Counter()
+        self.on_call: Callable[[str], object] = lambda name: None
+        self.checker = OrderChecker(self.violations)
+        self.thread = _ThreadState()
+        self.completed: Clock = {}
+        self.timelines: dict[int, Timeline] = {}
+        self.null = objects.Stream(self, objects.LEGACY_HANDLE)
+        self.ptds = objects.Stream(self, objects.PER_THREAD_HANDLE)
+        self._default_stream = self.ptds if per_thread_default else self.null
+        self._legacy = [Timeline(device, objects.LEGACY_HANDLE) for device in range(devices)]
+        self.all_timelines = list(self._legacy)
+        self._known_to_host: Clock = {}
+        self._segment_numbers = itertools.count(1)
+        self._pid = os.getpid()
+        self.stream_type: type = type("Stream", (objects.Stream,), {})
+        self.streams = Streams(self)
+        self.calls.clear()
+        self._watch_streams()
+
+    def _watch_streams(self) -> None:
+        watch_streams(self.stream_type, self.streams)
+
+    # What a program does.
+
+    def pool(self, *args: Any, **options: Any) -> MemoryPool:
+        pool = MemoryPool(*args, **options)
+        pool._driver = self
+        return pool
+
+    def stream(self) -> objects.Stream:
+        stream: objects.Stream = self.stream_type(self)
+        return stream
+
+    @contextlib.contextmanager
+    def device(self, device: int) -> Iterator[None]:
+        previous, self.thread.device = self.thread.device, device
+        try:
+            yield
+        finally:
+            self.thread.device = previous
+
+    def array(self, start: int, size: int) -> Array:
+        """Describe memory just allocated on the current stream, for `touch`."""
+        timeline = self.current_stream(self.thread.device).timeline
+        thread_part = timeline.id if timeline.handle == objects.PER_THREAD_HANDLE else 0
+        birth = None if timeline.capture is None else (timeline.capture, timeline)
+        array = Array(
+            start, start + size, (timeline.device, timeline.handle, thread_part), birth
+        )
+        self.checker.check_against_graphs(array)
+        return array
+
+    def touch(self, array: Array, *, announced: bool = True) -> None:
+        """Queue, or capture, a kernel that uses the array on the current stream."""
+        timeline = self.current_stream(self.thread.device).timeline
+        if timeline.capture is not None:
+            timeline.capture.arrays.append(array)
+        else:
+            self.enqueue(timeline)
+            self.checker.touch(array, timeline, announced=announced)
+
+    def fail(
+        self, name: str, after: int = 0, error: type[BaseException] = SimulatedFault
+    ) -> None:
+        """Fail one call of this name, after letting `after` of them pass."""
+        countdown = itertools.count(after, -1)
+
+        def on_call(called: str) -> None:
+            if called == name and next(countdown) == 0:
+                raise error(f"injected failure of {name}")
+
+        self.on_call = on_call
+
+    # How the device works.
+
+    def call(self, name: str) -> None:
+        self.calls[name] += 1
+        if os.getpid() != self._pid:
+            self.violations.append(f"{name} was called in a forked child")
+        if name in _UNSAFE_CALLS and self.thread.mode != objects.RELAXED_MODE:
+            graphs = self.checker.graphs
+            if any(graph.timelines and graph.mode != objects.RELAXED_MODE for graph in graphs):
+                self.violations.append(f"{name} destroyed a capture that is not relaxed")
+        self.on_call(name)
+
+    def stream_stack(self, device: int) -> list[objects.ExternalStream]:
+        return self.thread.stacks[device]
+
+    def timeline(self, handle: int, device: int | None = None) -> Timeline:
+        device = self.thread.device if device is None else device
+        if handle == objects.LEGACY_HANDLE:
+            return self._legacy[device]
+        if handle == objects.PER_THREAD_HANDLE:
+            if device not in self.thread.timelines:
+                self.thread.timelines[device] = Timeline(device, handle)
+                self.all_timelines.append(self.thread.timelines[device])
+            return self.thread.timelines[device]
+        if handle not in self.timelines:
+            self.violations.append(f"stream {handle} was used after it was destroyed")
+            return Timeline(device, handle)
+        return self.timelines[handle]
+
+    def enqueue(self, timeline: Timeline) -> None:
+        merge(timeline.clock, self._known_to_host)
+        timeline.clock[timeline.id] = timeline.clock.get(timeline.id, 0) + 1
+
+    def observe(self, clock: Clock, *, wait: bool = False) -> bool:
+        """Return whether this work is complete; if so, all later work comes after it."""
+        if wait:
+            merge(self.completed, clock)
+        done = covers(self.completed, clock)
+        if done:
+            merge(self._known_to_host, clock)
+        return done
+
+    def finish_device(self, device: int) -> None:
+        for timeline in list(self.all_timelines):
+            if timeline.device == device:
+                self.observe(timeline.clock, wait=True)
+
+    def _outside_capture(self, name: str, handle: int) -> Timeline:
+        self.call(name)
+        timeline = self.timeline(handle)
+        if timeline.capture is not None:
+            self.violations.append(f"{name} destroyed the capture on stream {handle}")
+        return timeline
+
+    # The driver, as the pool sees it.
+
+    def device_count(self) -> int:
+        return len(self.allocated)
+
+    def current_device(self) -> int:
+        return self.thread.device
+
+    def ensure_context(self) -> None:
+        self.call("ensure_context")
+        self.thread.has_context = True
+
+    def total_memory(self) -> int:
+        self.call("total_memory")
+        return self.capacity
+
+    def free_memory(self) -> int:
+        self.call("free_memory")
+        return self.capacity - self.allocated[self.thread.device]
+
+    def malloc(self, nbytes: int) -> Allocation:
+        self.call("malloc")
+        device = self.thread.device
+        if self.allocated[device] + nbytes > self.capacity:
+            raise MemoryError("the simulated device is full")
+        return Allocation(self, device, next(self._segment_numbers) << 40, nbytes)
+
+    def barrier(self, device: int) -> None:
+        self.finish_device(device)
+        self.call("barrier")  # last, so that `on_call` acts as a thread that runs meanwhile
+
+    def memory_hooks(self) -> dict[str, Any]:
+        return self.thread.hooks
+
+    def current_stream(self, device: int) -> objects.ExternalStream:
+        stack = self.stream_stack(device)
+        return stack[-1] if stack else self._default_stream
+
+    def is_capturing(self, stream: int) -> bool:
+        self.calls["is_capturing"] += 1
+        return self.timeline(stream).capture is not None
+
+    def capture_id(self, stream: int) -> int | None:
+        self.call("capture_id")
+        capture = self.timeline(stream).capture
+        return None if capture is None else capture.id
+
+    def graph_lifetime(self, stream: int) -> objects.Lifetime:
+        self.call("graph_lifetime")
+        capture = self.timeline(stream).capture
+        if capture is None:
+            raise RuntimeError("the stream is not capturing")
+        return objects.Lifetime(self, capture)
+
+    def swap_capture_mode(self, mode: int) -> int:
+        previous, self.thread.mode = self.thread.mode, mode
+        return previous
+
+    def stream_id(self, stream: int) -> int:
+        return self._outside_capture("stream_id", stream).id
+
+    def stream_is_idle(self, stream: int) -> bool:
+        return self.observe(self._outside_capture("stream_is_idle", stream).clock)
+
+    def record_event(self, device: int, stream: int) -> objects.Event:
+        self.call("record_event")
+        timeline = self.timeline(stream, device)
+        return objects.Event(self, timeline.clock, captured=timeline.capture is not None)
+
+    def record_legacy_event(self, device: int) -> objects.Event:
+        return self.record_event(device, objects.LEGACY_HANDLE)
+
+    def wait_event(self, stream: int, event: objects.Event) -> None:
+        merge(self._outside_capture("wait_event", stream).clock, event.clock)

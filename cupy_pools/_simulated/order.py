@@ -1,0 +1,103 @@
+"""What happens before what on the simulated device, by vector clocks."""
+
+import itertools
+from dataclasses import dataclass, field
+
+Clock = dict[int, int]
+"""For each stream's id, the number of its operations that came before."""
+
+_ids = itertools.count(1)
+
+
+def merge(into: Clock, other: Clock) -> None:
+    for stream, tick in list(other.items()):
+        into[stream] = max(into.get(stream, 0), tick)
+
+
+def covers(clock: Clock, other: Clock) -> bool:
+    return all(clock.get(stream, 0) >= tick for stream, tick in list(other.items()))
+
+
+@dataclass(eq=False)
+class Timeline:
+    """One stream's queue of work, which outlives the stream's handle."""
+
+    device: int
+    handle: int
+    id: int = field(default_factory=lambda: next(_ids))
+    clock: Clock = field(default_factory=dict)
+    capture: "Capture | None" = None
+
+
+@dataclass(eq=False)
+class Capture:
+    """A graph, from the start of its capture until its last launch has finished."""
+
+    mode: int
+    timelines: list[Timeline]
+    id: int = field(default_factory=lambda: next(_ids))
+    arrays: "list[Array]" = field(default_factory=list)
+    launches: Clock = field(default_factory=dict)
+    destroyed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """One allocation. Two that overlap are the same memory, used again."""
+
+    start: int
+    end: int
+    home: tuple[int, int, int]  # what CuPy's pool takes for one stream
+    birth: tuple[Capture, Timeline] | None
+
+    def shares_memory_with(self, other: "Array") -> bool:
+        # A capture's reuse of its own blocks is in the order of the graph's nodes.
+        in_graph_order = self.birth is not None and self.birth == other.birth
+        overlaps = self.start < other.end and other.start < self.end
+        return self is not other and overlaps and not in_graph_order
+
+    def __str__(self) -> str:
+        return f"{self.start:#x}..{self.end:#x}"
+
+
+@dataclass(frozen=True)
+class _Access:
+    array: Array
+    stream: int
+    tick: int
+    announced: bool
+
+
+class OrderChecker:
+    """Flags memory that is used again with no order after its earlier uses."""
+
+    def __init__(self, violations: list[str]) -> None:
+        self._violations = violations
+        self._accesses: list[_Access] = []
+        self.graphs: list[Capture] = []
+
+    def touch(self, array: Array, timeline: Timeline, *, announced: bool = True) -> None:
+        """Note an access at the timeline's present tick.
+
+        An access that the pool was not told of is the program's own problem on the
+        array's home stream, as on CuPy's pool, but must be safe from all others.
+        """
+        for access in self._accesses:
+            excused = not access.announced and access.array.home == array.home
+            ordered = timeline.clock.get(access.stream, 0) >= access.tick
+            if array.shares_memory_with(access.array) and not ordered and not excused:
+                self._violations.append(
+                    f"{array} is used on stream {timeline.id} with no order after "
+                    f"{access.array} on stream {access.stream}"
+                )
+        self._accesses.append(
+            _Access(array, timeline.id, timeline.clock[timeline.id], announced)
+        )
+
+    def check_against_graphs(self, array: Array) -> None:
+        for graph in self.graphs:
+            if not graph.destroyed and any(map(array.shares_memory_with, graph.arrays)):
+                self._violations.append(f"{array} is handed out while graph {graph.id} uses it")
+
+    def check_release(self, start: int, end: int) -> None:
+        self.check_against_graphs(Array(start, end, (-1, -1, -1), None))

@@ -1,0 +1,298 @@
+"""`check()`: walks every list and table, and recounts every counter."""
+
+import gc
+
+from .addresses cimport table_get
+from .blocks cimport bin_of
+from .heap cimport Heap, Lane, Segment
+from .holds cimport Claim, Fence, Graph, Holds
+from .nodes cimport (
+    ALIGNMENT,
+    BINS_PER_LEVEL,
+    FREE,
+    FREE_SLOT,
+    IN_USE,
+    LEVELS,
+    NODES_PER_CHUNK,
+    PARKED,
+    SLAB,
+    SLOT_CLASSES,
+    SMALL,
+    SPARE,
+    TIERS,
+    Arena,
+    Bins,
+    Block,
+    Engine,
+    Slab,
+)
+from .pool cimport DevicePool
+from .slabs cimport class_of
+
+
+cdef inline int require(bint holds, str what) except -1:
+    if not holds:
+        raise RuntimeError(f"the pool's books are corrupt: {what}")
+    return 0
+
+
+cdef class Audit:
+    cdef Heap heap
+    cdef Engine* engine
+    cdef size_t nodes  # no list can be longer, so a longer walk has met a cycle
+    cdef dict taken  # by arena
+    cdef dict slots  # the addresses of each slab's slots
+    cdef set listed  # blocks on an all-blocks list that no other list has shown yet
+    cdef size_t described
+    cdef size_t free_blocks
+    cdef size_t slabs_with_room
+
+    def __cinit__(self, Heap heap):
+        self.heap = heap
+        self.engine = &heap.engine
+        self.nodes = heap.engine.chunk_count * NODES_PER_CHUNK
+        self.taken = {<size_t>&(<Lane>lane).arena: 0 for lane in heap.lanes.values()}
+        self.taken[<size_t>&heap.shared] = 0
+        self.slots = {}
+        self.listed = set()
+
+    cdef int segments(self) except -1:
+        cdef Segment segment
+        cdef size_t reserved = 0, small = 0, end = 0
+        spans = []
+        for segment in self.heap.segments:
+            require(segment.first.before == NULL, "a segment has a block before its first")
+            self.all_blocks(segment)
+            spans.append((segment.first.address, segment.size))
+            reserved += segment.size
+            small += segment.size if segment.first.tier == SMALL else 0
+        for address, size in sorted(spans):
+            require(address >= end, "segments overlap")
+            end = address + size
+        require(reserved == self.heap.reserved_bytes, "reserved bytes")
+        require(reserved <= self.heap.peak_reserved_bytes, "peak reserved bytes")
+        require(small == self.heap.small_segment_bytes, "small segment bytes")
+        return 0
+
+    cdef int all_blocks(self, Segment segment) except -1:
+        cdef Block* block = segment.first
+        cdef size_t offset = 0
+        while block != NULL:
+            require(block.size and block.size % ALIGNMENT == 0, "a block's size")
+            require(block.address == segment.first.address + offset, "a gap or overlap")
+            require(block.tier == segment.first.tier, "a block's tier")
+            require(<size_t>block.arena in self.taken, "a block's lane is gone")
+            if block.after != NULL:
+                require(block.after.before == block, "an all-blocks link")
+                require(
+                    block.state != FREE
+                    or block.after.state != FREE
+                    or block.arena != block.after.arena,
+                    "free neighbours were not merged",
+                )
+            if block.state != FREE:
+                self.taken[<size_t>block.arena] += 1
+            if block.state == SLAB:
+                require(block.slab.block == block, "a slab's block")
+                self.slots[<size_t>block.slab] = []
+            else:
+                require(block.slab == NULL, "a block is also a slot")
+                self.listed.add(<size_t>block)
+            self.described += 1
+            offset += block.size
+            block = block.after
+        require(offset == segment.size, "blocks do not cover their segment")
+        return 0
+
+    cdef int slot(self, Block* slot) except -1:
+        require(<size_t>slot.slab in self.slots, "a slot's slab is gone")
+        require(slot.size == slot.slab.slot_size, "a slot's size")
+        require(slot.arena == slot.slab.block.arena, "a slot's lane")
+        self.slots[<size_t>slot.slab].append(slot.address)
+        self.described += 1
+        return 0
+
+    cdef (size_t, size_t) walk(self, Block* block, int state) except *:
+        """Check a doubly linked list. Return its length and its bytes."""
+        cdef Block* previous = NULL
+        cdef size_t count = 0, total = 0
+        while block != NULL:
+            require(block.prev == previous and count < self.nodes, "a list's link")
+            require(block.state == state, "a block is on the wrong list")
+            if block.slab != NULL:
+                self.slot(block)
+            else:
+                require(<size_t>block in self.listed, "a listed block is in no segment")
+                self.listed.remove(<size_t>block)
+            count += 1
+            total += block.size
+            previous, block = block, block.next
+        return count, total
+
+    cdef size_t free_lists(self, Arena* arena, int tier) except? 0:
+        cdef Bins* bins = &arena.bins[tier]
+        cdef Block* block
+        cdef size_t count, size, total = 0
+        cdef int index, level
+        for index in range(LEVELS * BINS_PER_LEVEL):
+            level = index // BINS_PER_LEVEL
+            block = bins.heads[index]
+            require(
+                (bins.occupied[level] >> (index % BINS_PER_LEVEL) & 1) == (block != NULL)
+                and (bins.levels >> level & 1) == (bins.occupied[level] != 0),
+                "a bitmap",
+            )
+            if block == NULL:
+                continue
+            count, size = self.walk(block, FREE)
+            self.free_blocks += count
+            total += size
+            while block != NULL:
+                require(
+                    block.arena == arena and block.tier == tier
+                    and bin_of(block.size) == index,
+                    "a free block is in the wrong bin",
+                )
+                block = block.next
+        return total
+
+    cdef int arena(self, Arena* arena) except -1:
+        cdef size_t total = 0, size_class
+        cdef Slab* slab
+        cdef Slab* previous
+        cdef int tier
+        for tier in range(<int>TIERS):
+            total += self.free_lists(arena, tier)
+        require(total == arena.free_bytes, "a lane's free bytes")
+        require(arena.taken == self.taken[<size_t>arena], "a lane's taken blocks")
+        for size_class in range(SLOT_CLASSES):
+            previous, slab = NULL, arena.slabs_with_room[size_class]
+            while slab != NULL:
+                require(<size_t>slab in self.slots and slab.prev == previous, "a slab link")
+                require(
+                    slab.block.arena == arena and class_of(slab.slot_size) == size_class
+                    and slab.taken < slab.capacity,
+                    "a slab is in the wrong table",
+                )
+                self.slabs_with_room += 1
+                previous, slab = slab, slab.next
+            slab = arena.empty_slabs[size_class]
+            require(slab == NULL or <size_t>slab in self.slots, "a kept slab is gone")
+        return 0
+
+    cdef int slabs(self) except -1:
+        """Runs after the in-use and parked lists have shown the slots that are taken."""
+        cdef size_t total = 0, taken = 0, with_room = 0
+        cdef Slab* slab
+        cdef Block* slot
+        for key, addresses in self.slots.items():
+            slab = <Slab*><size_t>key
+            require(len(addresses) == slab.taken, "a slab's taken slots")
+            require(
+                (slab.block.arena.empty_slabs[class_of(slab.slot_size)] == slab)
+                == (slab.taken == 0),
+                "the kept slab is not the one empty slab",
+            )
+            slot = slab.free_slots
+            while slot != NULL and len(addresses) <= slab.capacity:
+                require(slot.state == FREE_SLOT and slot.slab == slab, "a free slot")
+                self.slot(slot)
+                slot = slot.next
+            start, step = slab.block.address, slab.slot_size
+            require(
+                slab.described <= slab.capacity == slab.block.size // slab.slot_size
+                and sorted(addresses)
+                == list(range(start, start + slab.described * step, step)),
+                "slots do not tile their slab",
+            )
+            total += slab.block.size
+            taken += slab.taken * slab.slot_size
+            with_room += slab.taken < slab.capacity
+        require(<size_t>len(self.slots) == self.engine.slabs, "the slab count")
+        require(total == self.engine.slab_bytes, "slab bytes")
+        require(taken == self.engine.slab_taken_bytes, "taken slab bytes")
+        require(
+            with_room == self.slabs_with_room == self.engine.slabs_with_room,
+            "slabs with room",
+        )
+        return 0
+
+    cdef int parked(self, Holds holds) except -1:
+        cdef size_t count, total, held = 0
+        cdef Claim claim
+        count, total = self.walk(self.engine.parked, PARKED)
+        require(total == holds.waiting_bytes + holds.parked_graph_bytes, "parked bytes")
+        waits = {}
+        for fence in holds.fences:
+            for claim in (<Fence>fence).claims:
+                waits.setdefault(claim, [0, 0])[0] += 1
+        for graph in holds.graphs.values():
+            for claim in (<Graph>graph).claims:
+                waits.setdefault(claim, [0, 0])[1] += 1
+        for claim, found in waits.items():
+            require(claim.block.state == PARKED, "a claim outlived its block")
+            require(found == [claim.fences, claim.graphs], "a claim's counts")
+            held += claim.block.size if claim.graphs else 0
+        require(count == <size_t>len(waits), "a parked block waits for nothing")
+        require(held == holds.parked_graph_bytes, "graph bytes")
+        return 0
+
+    cdef int live(self, DevicePool pool) except -1:
+        cdef size_t count, total, index, raw = 0
+        cdef Block* block = self.engine.in_use
+        count, total = self.walk(block, IN_USE)
+        require(count == self.heap.live_blocks, "live blocks")
+        require(total == self.heap.live_bytes, "live bytes")
+        while block != NULL:
+            require(not block.marked or block.address in pool.marks, "a lost mark")
+            block = block.next
+        for index in range(pool.raw_blocks.capacity):
+            block = pool.raw_blocks.entries[index]
+            if block != NULL:
+                require(block.state == IN_USE, "a raw pointer's block is not in use")
+                require(table_get(&pool.raw_blocks, block.address) == block, "a raw entry")
+                raw += 1
+        require(raw == pool.raw_blocks.count, "the raw pointer count")
+        return 0
+
+    cdef int descriptors(self) except -1:
+        cdef Block* node = self.engine.spare
+        cdef size_t spare = 0
+        while node != NULL and spare <= self.nodes:
+            require(node.state == SPARE, "a spare descriptor is in use")
+            spare += 1
+            node = node.next
+        require(spare == self.engine.spare_count, "spare descriptors")
+        require(spare + self.described == self.nodes, "descriptors have leaked")
+        return 0
+
+
+def check(DevicePool pool not None):
+    cdef Audit audit
+    collecting = gc.isenabled()
+    gc.disable()  # a finalizer's free would change the lists under the walk
+    try:
+        audit = Audit(pool.heap)
+        audit.segments()
+        for arena in audit.taken:
+            audit.arena(<Arena*><size_t>arena)
+        require(audit.free_blocks == audit.engine.free_blocks, "the free block count")
+        audit.live(pool)
+        audit.parked(pool.holds)
+        require(not audit.listed, "a block is on no list")
+        audit.slabs()
+        audit.descriptors()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def bookkeeping_bytes(DevicePool pool not None):
+    """Return the host memory that the engine has taken for its own books."""
+    cdef Engine* engine = &pool.heap.engine
+    return (
+        engine.chunk_count * NODES_PER_CHUNK * sizeof(Block)
+        + engine.slabs * sizeof(Slab)
+        + pool.raw_blocks.capacity * sizeof(Block*)
+        + (len(pool.heap.lanes) + 1) * sizeof(Arena)
+    )

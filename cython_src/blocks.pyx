@@ -1,0 +1,207 @@
+"""Best fit, splitting and merging. Address arithmetic only: nothing here calls out."""
+
+from libc.stdint cimport uint64_t
+
+from .nodes cimport (
+    ALIGNMENT, BINS_PER_LEVEL, FREE, LEVELS, TIERS, new_node, push, recycle_node, unlink
+)
+
+cdef extern from *:
+    int leading_zeros "__builtin_clzll"(unsigned long long) nogil
+    int trailing_zeros "__builtin_ctzll"(unsigned long long) nogil
+
+cdef enum:
+    PROBES = 8  # bounds the cost of a hit, however long the lists are
+
+
+cdef int bin_of(size_t size) noexcept:
+    """Each power of two is a level of 32 bins, so a bin's sizes differ by under 1/32."""
+    cdef size_t units = size // ALIGNMENT
+    cdef int shift
+    if units < BINS_PER_LEVEL:
+        return units
+    shift = 58 - leading_zeros(units)
+    return shift * BINS_PER_LEVEL + (units >> shift)
+
+
+cdef inline int next_occupied_bin(Bins* bins, int index) noexcept:
+    cdef int level = index // BINS_PER_LEVEL
+    cdef uint64_t above = ~<uint64_t>1
+    cdef uint64_t found = bins.occupied[level] & (above << (index % BINS_PER_LEVEL))
+    if found == 0:
+        found = bins.levels & (above << level)
+        if found == 0:
+            return -1
+        level = trailing_zeros(found)
+        found = bins.occupied[level]
+    return level * BINS_PER_LEVEL + trailing_zeros(found)
+
+
+cdef inline void list_as_free(Engine* engine, Block* block) noexcept:
+    cdef Bins* bins = &block.arena.bins[block.tier]
+    cdef int index = bin_of(block.size)
+    block.state = FREE
+    push(&bins.heads[index], block)
+    bins.occupied[index // BINS_PER_LEVEL] |= <uint32_t>1 << (index % BINS_PER_LEVEL)
+    bins.levels |= <uint64_t>1 << (index // BINS_PER_LEVEL)
+    block.arena.free_bytes += block.size
+    engine.free_blocks += 1
+
+
+cdef inline void unlist(Engine* engine, Block* block) noexcept:
+    cdef Bins* bins = &block.arena.bins[block.tier]
+    cdef int index = bin_of(block.size)
+    cdef int level = index // BINS_PER_LEVEL
+    unlink(&bins.heads[index], block)
+    if bins.heads[index] == NULL:
+        bins.occupied[level] &= ~(<uint32_t>1 << (index % BINS_PER_LEVEL))
+        if bins.occupied[level] == 0:
+            bins.levels &= ~(<uint64_t>1 << level)
+    block.arena.free_bytes -= block.size
+    engine.free_blocks -= 1
+
+
+cdef inline Block* best_of(
+    Engine* engine, Block* block, size_t size, size_t probes
+) noexcept:
+    cdef Block* best = NULL
+    while block != NULL and probes:
+        engine.steps += 1
+        if block.size == size:
+            return block
+        if block.size > size and (best == NULL or block.size < best.size):
+            best = block
+        block = block.next
+        probes -= 1
+    return best
+
+
+cdef Block* find(Engine* engine, Bins* bins, size_t size, size_t ceiling) noexcept:
+    """Return a free block of `size` to `ceiling` bytes, or NULL."""
+    cdef int own = bin_of(size)
+    cdef Block* block = best_of(engine, bins.heads[own], size, PROBES)
+    cdef int larger
+    if block != NULL:
+        return block
+    larger = next_occupied_bin(bins, own)
+    if larger >= 0:
+        block = best_of(engine, bins.heads[larger], size, PROBES)
+        if block.size <= ceiling:
+            return block
+    # The alternative is a driver call, so a full search is cheap by comparison.
+    return best_of(engine, bins.heads[own], size, <size_t>-1)
+
+
+cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept:
+    """Take the first `size` bytes of a free block. The caller sets its state."""
+    cdef Block* rest
+    unlist(engine, block)
+    if block.size > size:
+        rest = new_node(engine)
+        rest.address = block.address + size
+        rest.size = block.size - size
+        rest.arena = block.arena
+        rest.tier = block.tier
+        rest.epoch = block.epoch
+        rest.before = block
+        rest.after = block.after
+        if rest.after != NULL:
+            rest.after.before = rest
+        block.after = rest
+        block.size = size
+        list_as_free(engine, rest)
+    block.arena = taker
+    taker.taken += 1
+
+
+cdef inline bint can_merge(Arena* arena, Block* neighbour) noexcept:
+    return (
+        neighbour != NULL
+        and neighbour.state == FREE
+        and (neighbour.arena == arena or neighbour.arena == arena.absorbs)
+    )
+
+
+cdef inline void swallow_next(Engine* engine, Block* block) noexcept:
+    # The lower descriptor survives, so a segment's first one never changes.
+    cdef Block* upper = block.after
+    block.size += upper.size
+    block.epoch = max(block.epoch, upper.epoch)
+    block.after = upper.after
+    if block.after != NULL:
+        block.after.before = block
+    recycle_node(engine, upper)
+
+
+cdef inline void merge_into(Engine* engine, Block* block, Arena* arena) noexcept:
+    while can_merge(arena, block.after):
+        unlist(engine, block.after)
+        swallow_next(engine, block)
+    while can_merge(arena, block.before):
+        block = block.before
+        unlist(engine, block)
+        swallow_next(engine, block)
+    block.arena = arena
+    list_as_free(engine, block)
+
+
+cdef void give_back(Engine* engine, Block* block) noexcept:
+    block.arena.taken -= 1
+    merge_into(engine, block, block.arena)
+
+
+cdef Block* add_segment(
+    Engine* engine, Arena* arena, uintptr_t address, size_t size, int tier
+) noexcept:
+    cdef Block* block = new_node(engine)
+    block.address = address
+    block.size = size
+    block.arena = arena
+    block.tier = tier
+    block.epoch = 0
+    list_as_free(engine, block)
+    return block
+
+
+cdef void remove_segment(Engine* engine, Block* first) noexcept:
+    """Forget a segment whose blocks are all free."""
+    cdef Block* block
+    while first != NULL:
+        block = first
+        first = block.after
+        unlist(engine, block)
+        recycle_node(engine, block)
+
+
+cdef void transfer(Engine* engine, Arena* source, Arena* heir, uint32_t before) noexcept:
+    """Give `heir` the free blocks of `source` last dropped before epoch `before`."""
+    cdef Block* block
+    cdef Block* following
+    cdef int tier, index
+    for tier in range(<int>TIERS):
+        index = next_occupied_bin(&source.bins[tier], 0)
+        while index >= 0:
+            block = source.bins[tier].heads[index]
+            while block != NULL:
+                # Still valid afterwards: no heir absorbs from a source.
+                following = block.next
+                if block.epoch < before:
+                    unlist(engine, block)
+                    merge_into(engine, block, heir)
+                block = following
+            index = next_occupied_bin(&source.bins[tier], index)
+
+
+cdef size_t largest_free(Arena* arena) noexcept:
+    cdef size_t largest = 0
+    cdef Block* block
+    cdef int tier, index
+    for tier in range(<int>TIERS):
+        index = LEVELS * BINS_PER_LEVEL - 1
+        while index > 0 and arena.bins[tier].heads[index] == NULL:
+            index -= 1
+        block = arena.bins[tier].heads[index]
+        while block != NULL:
+            largest = max(largest, block.size)
+            block = block.next
+    return largest

@@ -1,0 +1,114 @@
+"""CuPy's allocator protocol: `malloc`, memory hooks, and handles made by its public API."""
+
+cimport cython
+from cpython.dict cimport PyDict_Size
+
+from .front cimport Front, byte_count, round_up
+
+
+cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1:
+    cdef ThreadState thread
+    if pool.is_abandoned():
+        return 0
+    thread = pool.streams.thread()
+    if PyDict_Size(thread.hooks) == 0:
+        return pool.free(thread, block)
+    hooks = list(thread.hooks.values())
+    details = {
+        "device_id": pool.device,
+        "mem_size": block.size,
+        "mem_ptr": block.address,
+        "pmem_id": handle_id,
+    }
+    try:
+        for hook in hooks:
+            hook.free_preprocess(**details)
+    finally:
+        pool.free(thread, block)
+    for hook in hooks:
+        hook.free_postprocess(**details)
+    return 0
+
+
+cdef upstream_attribute(DevicePool pool, Block* block, str name):
+    """Look up `identity`, `prefetch` or `advise` on the memory that a block is cut from."""
+    memory = None if block == NULL else pool.heap.memory_at(block.address)
+    return pool.heap.source.describe(memory, name)
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """Owns a block on behalf of a handle that cannot hold a C pointer."""
+
+    cdef DevicePool pool
+    cdef Block* block
+    cdef size_t handle_id
+
+    cpdef free(self):
+        cdef Block* block = self.block
+        if block != NULL:
+            self.block = NULL
+            drop(self.pool, block, self.handle_id)
+
+    def __dealloc__(self):
+        self.free()
+
+    def _upstream(self, name):
+        return upstream_attribute(self.pool, self.block, name)
+
+    def _record_stream(self, stream):
+        if self.block != NULL:
+            self.pool.record_stream(self.block, stream)
+
+
+cdef class HandleFactory:
+    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+        """Allocate `size` rounded bytes, perhaps none, and return a MemoryPointer."""
+        raise NotImplementedError
+
+
+@cython.final
+cdef class PortableHandles(HandleFactory):
+    """Assumes nothing about CuPy's layout: `wrap` builds the pointer in Python."""
+
+    cdef object wrap
+
+    def __cinit__(self, wrap):
+        self.wrap = wrap
+
+    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+        cdef Lease lease = Lease()
+        lease.pool = pool
+        if size:
+            lease.block = pool.allocate(thread, size)
+        pointer = self.wrap(lease.block.address if size else 0, size, lease, pool.device)
+        lease.handle_id = id(pointer.mem)
+        return pointer
+
+
+cdef class CupyFront(Front):
+    cdef public HandleFactory _handles
+
+    def malloc(self, size):
+        """malloc(size) -> cupy.cuda.MemoryPointer
+
+        Allocate on the current device and stream. This is what `set_allocator` takes.
+        """
+        cdef size_t asked = byte_count(self, size)
+        cdef ThreadState thread = self.thread()
+        cdef DevicePool pool = self.current_pool()
+        if PyDict_Size(thread.hooks) == 0:
+            return self._handles.make(pool, thread, round_up(asked))
+        hooks = list(thread.hooks.values())
+        details = {"device_id": pool.device, "size": asked, "mem_size": round_up(asked)}
+        result = {"mem_ptr": 0, "pmem_id": 0}
+        for hook in hooks:
+            hook.malloc_preprocess(**details)
+        try:
+            pointer = self._handles.make(pool, thread, round_up(asked))
+            result = {"mem_ptr": pointer.ptr, "pmem_id": id(pointer.mem)}
+        finally:
+            for hook in hooks:
+                hook.malloc_postprocess(**details, **result)
+        return pointer

@@ -1,0 +1,114 @@
+"""The fast handles, which rely on CuPy's private layout.
+
+Import this only after `cupy_pools._layout` has checked the sizes of CuPy's types.
+"""
+
+from cupy.cuda.memory import MemoryPointer
+
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from cupy.cuda.memory cimport BaseMemory
+from libc.stdint cimport intptr_t
+
+from .cupy_front cimport HandleFactory, drop, upstream_attribute
+from .nodes cimport Block
+from .pool cimport DevicePool
+from .streams cimport ThreadState
+
+
+cdef struct PointerLayout:
+    PyObject head
+    void* vtable
+    intptr_t ptr
+    int device_id
+    PyObject* mem
+
+
+cdef object pointer_type = MemoryPointer
+cdef tuple no_arguments = ()
+
+
+@cython.final
+@cython.no_gc
+cdef class PooledMemory(BaseMemory):
+    """A block of a `cupy_pools.MemoryPool`, which returns to the pool when this dies."""
+
+    cdef DevicePool pool
+    cdef Block* block
+
+    def __init__(self):
+        raise TypeError("only a pool creates PooledMemory")
+
+    def free(self):
+        """Return the block to the pool now. Arrays that use it become invalid."""
+        release(self)
+
+    def __dealloc__(self):
+        release(self)
+
+    @property
+    def identity(self):
+        return upstream_attribute(self.pool, self.block, "identity")
+
+    @property
+    def prefetch(self):
+        return upstream_attribute(self.pool, self.block, "prefetch")
+
+    @property
+    def advise(self):
+        return upstream_attribute(self.pool, self.block, "advise")
+
+    def _record_stream(self, stream):
+        if self.block != NULL:
+            self.pool.record_stream(self.block, stream)
+
+
+cdef inline int release(PooledMemory memory) except -1:
+    cdef Block* block = memory.block
+    if block != NULL:
+        memory.block = NULL
+        memory.ptr = 0
+        drop(memory.pool, block, <size_t><void*>memory)
+    return 0
+
+
+cdef inline point_to(BaseMemory memory):
+    # Twice as fast as calling MemoryPointer(memory, 0).
+    pointer = (<PyTypeObject*>pointer_type).tp_new(
+        <type>pointer_type, <PyObject*>no_arguments, NULL
+    )
+    cdef PointerLayout* fields = <PointerLayout*><void*>pointer
+    fields.ptr = memory.ptr
+    fields.device_id = memory.device_id
+    Py_INCREF(memory)
+    Py_DECREF(<object>fields.mem)
+    fields.mem = <PyObject*>memory
+    return pointer
+
+
+@cython.final
+cdef class FastHandles(HandleFactory):
+    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+        cdef PooledMemory memory = PooledMemory.__new__(PooledMemory)
+        memory.pool = pool
+        memory.size = size
+        memory.device_id = pool.device
+        if size:
+            memory.block = pool.allocate(thread, size)
+            memory.ptr = memory.block.address
+        return point_to(memory)
+
+
+def read_fields(pointer):
+    """Return what the declared layouts find in a MemoryPointer that CuPy has made."""
+    cdef PointerLayout* fields = <PointerLayout*><void*>pointer
+    cdef BaseMemory memory = pointer.mem
+    return (
+        fields.ptr,
+        fields.device_id,
+        <size_t>fields.mem,
+        memory.ptr,
+        memory.size,
+        memory.device_id,
+    )

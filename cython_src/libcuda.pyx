@@ -1,0 +1,167 @@
+"""The few driver calls that CuPy does not wrap.
+
+They are C pointers because they run inside frees, where nothing may be imported and
+no Python code may run, and so that the pool works beside any build of CuPy.
+"""
+
+from libc.stdint cimport intptr_t, uint64_t
+from libc.stdlib cimport malloc
+from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+
+cimport cython
+
+cdef extern from *:
+    """
+    /* A count of two owners: the graph, and the object that watches it. */
+    static void drop_owner(void *owners) {
+        if (__atomic_sub_fetch((int *)owners, 1, __ATOMIC_ACQ_REL) == 0) free(owners);
+    }
+    static int count_owners(int *owners) {
+        return __atomic_load_n(owners, __ATOMIC_ACQUIRE);
+    }
+    """
+    void drop_owner(void* owners) noexcept nogil
+    int count_owners(int* owners) noexcept nogil
+
+cdef enum:
+    CAPTURE_ACTIVE = 1
+    NO_DESTRUCTOR_SYNC = 1
+    MOVE_REFERENCE = 1
+
+ctypedef void (*Destructor)(void*) noexcept nogil
+
+cdef struct Functions:
+    int (*get_context)(void**) noexcept nogil
+    int (*is_capturing)(void*, int*) noexcept nogil
+    int (*capture_info)(void*, int*, uint64_t*, void**, void*, void*) noexcept nogil
+    int (*exchange_mode)(int*) noexcept nogil
+    int (*stream_id)(void*, uint64_t*) noexcept nogil
+    int (*create_object)(void**, void*, Destructor, unsigned, unsigned) noexcept nogil
+    int (*release_object)(void*, unsigned) noexcept nogil
+    int (*retain_object)(void*, void*, unsigned, unsigned) noexcept nogil
+    int (*error_name)(int, const char**) noexcept nogil
+
+cdef Functions cu
+cdef bint loaded = False
+
+
+cdef int bind(void* library, const char* name, void* function) except -1:
+    cdef void* address = dlsym(library, name)
+    if address == NULL:
+        raise RuntimeError(
+            f"the CUDA driver has no {name.decode()}: cupy_pools needs CUDA 11.3 or later"
+        )
+    (<void**>function)[0] = address
+    return 0
+
+
+cdef int load() except -1:
+    global loaded
+    cdef void* library
+    if loaded:
+        return 0
+    library = dlopen("libcuda.so.1", RTLD_NOW)
+    if library == NULL:
+        raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
+    bind(library, "cuCtxGetCurrent", &cu.get_context)
+    bind(library, "cuStreamIsCapturing", &cu.is_capturing)
+    bind(library, "cuStreamGetCaptureInfo_v2", &cu.capture_info)
+    bind(library, "cuThreadExchangeStreamCaptureMode", &cu.exchange_mode)
+    bind(library, "cuUserObjectCreate", &cu.create_object)
+    bind(library, "cuUserObjectRelease", &cu.release_object)
+    bind(library, "cuGraphRetainUserObject", &cu.retain_object)
+    bind(library, "cuGetErrorName", &cu.error_name)
+    (<void**>&cu.stream_id)[0] = dlsym(library, "cuStreamGetId")  # since CUDA 12
+    loaded = True
+    return 0
+
+
+cdef int check(int status, str call) except -1:
+    cdef const char* name = NULL
+    if status == 0:
+        return 0
+    cu.error_name(status, &name)
+    raise RuntimeError(f"{call} failed: {name.decode() if name != NULL else status}")
+
+
+def has_context():
+    cdef void* context = NULL
+    load()
+    return cu.get_context(&context) == 0 and context != NULL
+
+
+def is_capturing(intptr_t stream):
+    # It keeps the GIL: this call takes no driver lock. It fails only for a thread's
+    # default stream in a host callback or without a context, where nothing captures.
+    cdef int status = 0
+    load()
+    return cu.is_capturing(<void*>stream, &status) == 0 and status != 0
+
+
+def capture_id(intptr_t stream):
+    """Return the id of the stream's capture, or None if there is none or it is doomed."""
+    cdef int status = 0
+    cdef uint64_t identity = 0
+    load()
+    check(
+        cu.capture_info(<void*>stream, &status, &identity, NULL, NULL, NULL),
+        "cuStreamGetCaptureInfo",
+    )
+    return identity if status == CAPTURE_ACTIVE else None
+
+
+def swap_capture_mode(int mode):
+    load()
+    check(cu.exchange_mode(&mode), "cuThreadExchangeStreamCaptureMode")
+    return mode
+
+
+def stream_id(intptr_t stream):
+    """Return an id that is never reused. This call destroys a capture on the stream."""
+    cdef uint64_t identity = 0
+    load()
+    if cu.stream_id != NULL:
+        check(cu.stream_id(<void*>stream, &identity), "cuStreamGetId")
+    return identity
+
+
+@cython.final
+cdef class GraphLifetime:
+    """Tells when the graph that a stream is capturing, and its launches, are gone."""
+
+    cdef int* owners
+
+    def __cinit__(self, intptr_t stream):
+        cdef int status = 0
+        cdef int result
+        cdef void* graph = NULL
+        cdef void* user_object = NULL
+        load()
+        check(
+            cu.capture_info(<void*>stream, &status, NULL, &graph, NULL, NULL),
+            "cuStreamGetCaptureInfo",
+        )
+        self.owners = <int*>malloc(sizeof(int))
+        if self.owners == NULL:
+            raise MemoryError
+        self.owners[0] = 2
+        with nogil:
+            result = cu.create_object(
+                &user_object, self.owners, drop_owner, 1, NO_DESTRUCTOR_SYNC
+            )
+        if result != 0:
+            self.owners[0] = 1
+            check(result, "cuUserObjectCreate")
+        with nogil:
+            result = cu.retain_object(graph, user_object, 1, MOVE_REFERENCE)
+            if result != 0:
+                cu.release_object(user_object, 1)
+        check(result, "cuGraphRetainUserObject")
+
+    def __dealloc__(self):
+        if self.owners != NULL:
+            drop_owner(self.owners)
+
+    @property
+    def ended(self):
+        return count_owners(self.owners) == 1

@@ -1,0 +1,148 @@
+"""NumPy's data-allocator interface (NEP 49) on a host pool.
+
+NumPy may call these functions without the GIL, with an exception pending, and with a
+wrong size at free. So each takes the GIL, sets the exception aside, and finds the block
+by its address.
+"""
+
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport SIZE_MAX, uint8_t, uintptr_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset, strcpy
+
+from .addresses cimport table_get
+from .front cimport Front, round_up
+from .nodes cimport Block
+from .pool cimport DevicePool
+
+cdef extern from "Python.h":
+    void PyErr_SetInterrupt()
+
+cdef extern from *:
+    """
+    #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+    #define NPY_TARGET_VERSION NPY_1_22_API_VERSION
+    #include <numpy/arrayobject.h>
+    """
+    ctypedef struct PyDataMemAllocator:
+        void* ctx
+        void* (*malloc)(void*, size_t) noexcept nogil
+        void* (*calloc)(void*, size_t, size_t) noexcept nogil
+        void* (*realloc)(void*, void*, size_t) noexcept nogil
+        void (*free)(void*, void*, size_t) noexcept nogil
+
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        uint8_t version
+        PyDataMemAllocator allocator
+
+    object PyDataMem_SetHandler(object handler)
+    int _import_array() except -1
+
+_import_array()
+
+
+cdef struct Pending:
+    PyObject* kind
+    PyObject* value
+    PyObject* traceback
+
+
+cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
+    # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
+    try:
+        return pool.allocate_raw(pool.streams.thread(), round_up(max(size, <size_t>1)))
+    except MemoryError:
+        return NULL
+    except KeyboardInterrupt:
+        PyErr_SetInterrupt()
+        return NULL
+
+
+cdef Block* allocate(void* pool, size_t size) noexcept with gil:
+    cdef Pending pending
+    cdef Block* block
+    if size > SIZE_MAX // 2:
+        return NULL
+    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
+    block = try_allocate(<DevicePool>pool, size)
+    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+    return block
+
+
+cdef void try_free(DevicePool pool, void* address) noexcept:
+    pool.free_raw(<uintptr_t>address)
+
+
+cdef void handle_free(void* pool, void* address, size_t _size) noexcept with gil:
+    cdef Pending pending
+    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
+    try_free(<DevicePool>pool, address)
+    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+
+
+cdef size_t size_at(void* pool, void* address) noexcept with gil:
+    cdef Block* block = table_get(&(<DevicePool>pool).raw_blocks, <uintptr_t>address)
+    return 0 if block == NULL else block.size
+
+
+cdef void* handle_malloc(void* pool, size_t size) noexcept nogil:
+    cdef Block* block = allocate(pool, size)
+    return NULL if block == NULL else <void*>block.address
+
+
+cdef void* handle_calloc(void* pool, size_t count, size_t size) noexcept nogil:
+    cdef Block* block
+    if size and count > SIZE_MAX // size:
+        return NULL
+    block = allocate(pool, count * size)
+    if block == NULL:
+        return NULL
+    # New pages are zero already, and writing to them would make them resident.
+    if not block.untouched:
+        memset(<void*>block.address, 0, count * size)
+    return <void*>block.address
+
+
+cdef void* handle_realloc(void* pool, void* address, size_t size) noexcept nogil:
+    cdef size_t old_size = size_at(pool, address)
+    cdef void* moved
+    if old_size and size <= old_size and old_size - size < 512:
+        return address
+    moved = handle_malloc(pool, size)
+    if moved != NULL and old_size:
+        memcpy(moved, address, min(old_size, size))
+        handle_free(pool, address, old_size)
+    return moved
+
+
+cdef void destroy_handler(object capsule) noexcept:
+    cdef PyDataMem_Handler* handler = <PyDataMem_Handler*>PyCapsule_GetPointer(
+        capsule, "mem_handler"
+    )
+    Py_DECREF(<object>handler.allocator.ctx)
+    free(handler)
+
+
+def make_handler(Front front not None):
+    """Return a handler. Every array that it allocates keeps it, and so the pool, alive."""
+    cdef DevicePool pool = front._current()
+    cdef PyDataMem_Handler* handler = <PyDataMem_Handler*>calloc(
+        1, sizeof(PyDataMem_Handler)
+    )
+    if handler == NULL:
+        raise MemoryError
+    strcpy(handler.name, "cupy_pools")
+    handler.version = 1
+    handler.allocator = PyDataMemAllocator(
+        <void*>pool, handle_malloc, handle_calloc, handle_realloc, handle_free
+    )
+    Py_INCREF(pool)
+    return PyCapsule_New(handler, "mem_handler", destroy_handler)
+
+
+def swap_handler(handler):
+    return PyDataMem_SetHandler(handler)

@@ -1,0 +1,38 @@
+cimport cython
+from libc.stdint cimport uintptr_t
+
+from .addresses cimport AddressTable
+from .heap cimport Heap, Lane
+from .holds cimport Holds
+from .nodes cimport Block
+from .streams cimport Streams, StreamState, ThreadState
+
+
+@cython.final
+cdef class DevicePool:
+    cdef readonly int device
+    cdef readonly Heap heap
+    cdef readonly Holds holds
+    cdef readonly object supply
+    cdef readonly Streams streams
+    cdef bint protect_graphs
+    cdef dict marks
+    cdef AddressTable raw_blocks
+    cdef size_t peak_live_bytes
+    cdef size_t allocations
+    cdef size_t cache_misses
+    cdef size_t search_steps
+    cdef size_t free_blocks_seen
+
+    cdef Block* allocate(self, ThreadState thread, size_t size) except NULL
+    cdef Lane choose_lane(self, ThreadState thread, StreamState stream)
+    cdef list graphs_begun_by(self, ThreadState thread)
+    cdef Block* refill(self, Lane lane, size_t size) except NULL
+    cdef int free(self, ThreadState thread, Block* block) except -1
+    cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)
+    cdef int mark(self, Block* block, user) except -1
+    cdef int record_stream(self, Block* block, stream) except -1
+    cdef Block* allocate_raw(self, ThreadState thread, size_t size) except NULL
+    cdef bint free_raw(self, uintptr_t address) except -1
+    cdef bint is_abandoned(self) noexcept
+    cpdef size_t free_bytes(self) except? 0

@@ -1,0 +1,326 @@
+"""A pool on one device: the lane that serves a request, and where a dropped block goes."""
+
+cimport cython
+from cpython.pylifecycle cimport Py_IsInitialized
+from libc.stdint cimport UINT32_MAX
+
+from .addresses cimport table_add, table_free, table_pop
+from .blocks cimport largest_free
+from .holds cimport Fence, Graph
+from .nodes cimport ALIGNMENT, SLOT_CLASSES
+from .streams cimport LEGACY, OWNED
+
+
+@cython.final
+cdef class Request:
+    """An allocation that missed the cache, as the Python slow path sees it."""
+
+    cdef Heap heap
+    cdef Lane lane
+    cdef Block* block
+    cdef size_t steps
+    cdef bint grew
+    cdef readonly size_t size
+
+    cdef bint served_by(self, Block* block) noexcept:
+        self.block = block
+        self.steps = self.heap.engine.steps
+        return block != NULL
+
+    def take(self):
+        return self.served_by(self.heap.take(self.lane, self.size))
+
+    def take_from_tier(self, int tier):
+        return self.served_by(self.heap.take_from_tier(self.lane, self.size, tier))
+
+    def grow(self, size_t size, int tier):
+        """Add a segment, and take a block before any other thread can."""
+        if not self.heap.grow(self.lane, size, tier):
+            return False
+        self.grew = True
+        return self.take()
+
+
+@cython.final
+cdef class DevicePool:
+    def __cinit__(self, Streams streams, int device, supply, bint protect_graphs):
+        self.streams = streams
+        self.device = device
+        self.supply = supply
+        self.protect_graphs = protect_graphs
+        self.heap = Heap(streams, supply.source)
+        self.holds = Holds(self.heap, device)
+        self.marks = {}
+
+    def __dealloc__(self):
+        table_free(&self.raw_blocks)
+
+    cdef Block* allocate(self, ThreadState thread, size_t size) except NULL:
+        cdef StreamState stream = self.streams.current(thread, self.device)
+        cdef list graphs = None
+        cdef Lane lane
+        cdef Block* block
+        if not thread.has_context:
+            self.streams.ensure_context(thread)
+        if stream.kind == LEGACY:
+            lane = self.heap.lane_of(stream)
+        else:
+            lane = self.choose_lane(thread, stream)
+        if self.streams.capturing and self.protect_graphs and lane.graph is None:
+            graphs = self.graphs_begun_by(thread)
+        block = self.heap.take(lane, size)
+        if block == NULL:
+            block = self.refill(lane, size)
+        else:
+            self.search_steps += self.heap.engine.steps
+        self.allocations += 1
+        self.free_blocks_seen += self.heap.engine.free_blocks
+        self.peak_live_bytes = max(self.peak_live_bytes, self.heap.live_bytes)
+        if graphs:
+            for graph in graphs:
+                self.mark(block, graph)
+        return block
+
+    cdef Lane choose_lane(self, ThreadState thread, StreamState stream):
+        cdef Fence fence
+        cdef Graph graph
+        if stream.unverified:
+            stream = self.streams.verify(stream)
+        if self.protect_graphs and self.streams.is_capturing(stream):
+            graph = self.holds.graph_of(thread, stream)
+            if graph is not None:
+                self.holds.watch(graph, stream)
+                return self.holds.capture_lane(graph, self.heap.lane_of(stream))
+        elif stream.kind != OWNED and self.holds.open_fences:
+            # Only now is this handle certain to mean this stream.
+            fence = self.holds.open_fences.get(stream)
+            if fence is not None:
+                mode = self.streams.relax()
+                try:
+                    self.holds.record(fence)
+                finally:
+                    self.streams.restore(mode)
+        return self.heap.lane_of(stream)
+
+    cdef list graphs_begun_by(self, ThreadState thread):
+        """Return the graphs that this thread is capturing on streams that are not current."""
+        cdef list graphs = []
+        cdef StreamState stream
+        cdef Graph graph
+        for stream, _alive in self.streams.open_captures(self.device):
+            if stream.capture_thread == thread.id:
+                graph = self.holds.graph_of(thread, stream)
+                if graph is not None:
+                    self.holds.watch(graph, stream)
+                    graphs.append(graph)
+        return graphs
+
+    cdef Block* refill(self, Lane lane, size_t size) except NULL:
+        cdef Request request = Request()
+        request.heap = self.heap
+        request.lane = lane
+        request.size = size
+        try:
+            self.streams.call_relaxed(self.supply.fill, self, request)
+        except BaseException:
+            if request.block != NULL:
+                self.heap.retire(request.block)
+                self.heap.put_back(request.block)
+            raise
+        self.cache_misses += request.grew
+        self.search_steps += request.steps
+        return request.block
+
+    cdef bint is_abandoned(self) noexcept:
+        """Whether frees do nothing: in a forked child, and once Python is shutting down."""
+        return self.streams.inherited() or not Py_IsInitialized()
+
+    cdef int free(self, ThreadState thread, Block* block) except -1:
+        """Take a block back. Never waits, records an event or releases a segment."""
+        cdef Lane lane = <Lane>block.arena.owner
+        cdef StreamState stream
+        cdef list users = None
+        try:
+            stream = self.streams.current(thread, self.device)
+            if (
+                stream is not lane.stream
+                or block.marked
+                or lane.graph is not None
+                or self.protect_graphs
+                and (self.streams.capturing or self.streams.is_capturing(stream))
+            ):
+                users = self.other_users(thread, stream, block)
+        except BaseException:
+            # Nobody knows who uses the block, so it waits for everything that might.
+            self.marks.pop(block.address, None)
+            self.holds.park(block, [None, *self.holds.graphs.values()])
+            raise
+        if users:
+            self.holds.park(block, users)
+        else:
+            self.heap.retire(block)
+            self.heap.put_back(block)
+        return 0
+
+    cdef list other_users(self, ThreadState thread, StreamState stream, Block* block):
+        """Return the graphs and streams that may touch a block after its own stream."""
+        cdef Lane lane = <Lane>block.arena.owner
+        cdef list users = self.marks.pop(block.address) if block.marked else []
+        cdef list capturing = []
+        cdef StreamState other
+        cdef Graph graph
+        if stream is not lane.stream and stream not in users:
+            users.append(stream)
+        if self.protect_graphs:
+            if self.streams.is_capturing(stream):
+                graph = self.holds.graph_of(thread, stream)
+                if graph is not None and graph is lane.graph and not users:
+                    return users  # the capture may reuse what it allocated itself
+                capturing.append((stream, None))
+            for other, alive in self.streams.open_captures(self.device):
+                # What another thread allocates and drops meanwhile is its own business:
+                # holding that too would make a busy thread grow without bound.
+                if (
+                    other.capture_thread == thread.id
+                    or block.epoch < other.capture_epoch
+                    or other is lane.stream
+                    or other in users
+                ):
+                    capturing.append((other, alive))
+        for other, _alive in capturing:
+            graph = self.holds.graph_of(thread, other)
+            if graph is not None and graph not in users:
+                self.holds.watch(graph, other)
+                users.append(graph)
+        if lane.graph is not None and lane.graph not in users:
+            users.append(lane.graph)
+        return users
+
+    cdef int mark(self, Block* block, user) except -1:
+        cdef list users = self.marks.setdefault(block.address, [])
+        block.marked = True
+        if user not in users:
+            users.append(user)
+        return 0
+
+    cdef int record_stream(self, Block* block, stream) except -1:
+        cdef StreamState state = self.streams.identify_given(stream)
+        cdef Graph graph
+        if state is not (<Lane>block.arena.owner).stream:
+            self.mark(block, state)
+        if self.protect_graphs and self.streams.is_capturing(state):
+            graph = self.holds.graph_of(self.streams.thread(), state)
+            if graph is not None:
+                self.holds.watch(graph, state)
+                if graph is not (<Lane>block.arena.owner).graph:
+                    self.mark(block, graph)
+        return 0
+
+    cdef Block* allocate_raw(self, ThreadState thread, size_t size) except NULL:
+        cdef Block* block = self.allocate(thread, size)
+        if not table_add(&self.raw_blocks, block):
+            self.free(thread, block)
+            raise MemoryError("no host memory is left for the pool's own books")
+        return block
+
+    cdef bint free_raw(self, uintptr_t address) except -1:
+        """Return whether the address was a live raw allocation of this pool."""
+        cdef ThreadState thread = self.streams.thread()
+        cdef Block* block = table_pop(&self.raw_blocks, address)
+        if block != NULL and not self.is_abandoned():
+            self.free(thread, block)
+        return block != NULL
+
+    def poll(self):
+        """Take back the parked blocks that are safe by now, without waiting."""
+        cdef Holds holds
+        cdef StreamState stream
+        for holds in list(self.streams.graph_holders):
+            holds.reap_graphs()
+        if not self.holds.fences:
+            return
+        stream = self.streams.current(self.streams.thread(), self.device)
+        if not self.streams.is_capturing(stream):
+            mode = self.streams.relax()
+            try:
+                self.holds.poll_fences()
+            finally:
+                self.streams.restore(mode)
+
+    def share(self):
+        """Wait for the device, and let any stream have what was idle or waiting."""
+        if self.heap.lanes_made > 1 or self.holds.waiting_bytes:
+            self.heap.share(self.holds.barrier())
+
+    def release(self, size_t keep=0, stream=None):
+        """Release idle segments until at most `keep` bytes are free. Return the bytes."""
+        cdef unsigned int before = UINT32_MAX
+        cdef Lane only = None
+        if stream is not None:
+            only = self.heap.lanes.get(self.streams.identify_given(stream))
+            if only is None:
+                return 0
+        if self.free_bytes() + self.holds.waiting_bytes <= keep:
+            return 0
+        mode = self.streams.relax()
+        try:
+            if not self.heap.source_is_idle:
+                # Unlike cudaFree, an upstream allocator may pass memory on at once.
+                before = self.holds.barrier()
+            elif self.holds.waiting_bytes:
+                self.holds.barrier()
+            return self.heap.release(only, max(self.free_bytes(), keep) - keep, before)
+        finally:
+            self.streams.restore(mode)
+
+    cpdef size_t free_bytes(self) except? 0:
+        cdef size_t held = self.holds.graph_bytes() + self.holds.waiting_bytes
+        return self.heap.reserved_bytes - self.heap.live_bytes - held
+
+    def total_bytes(self):
+        return self.heap.live_bytes + self.free_bytes()
+
+    def free_blocks(self):
+        return self.heap.engine.free_blocks + self.heap.engine.slabs_with_room
+
+    def reset_peak(self):
+        self.peak_live_bytes = self.heap.live_bytes
+        self.heap.peak_reserved_bytes = self.heap.reserved_bytes
+
+    def counters(self):
+        cdef Heap heap = self.heap
+        cdef size_t largest = largest_free(&heap.shared)
+        cdef size_t size_class
+        cdef Lane lane
+        for lane in heap.lanes.values():
+            if lane.graph is None:
+                largest = max(largest, largest_free(&lane.arena))
+                for size_class in range(SLOT_CLASSES):
+                    if lane.arena.slabs_with_room[size_class] != NULL:
+                        largest = max(largest, (size_class + 1) * ALIGNMENT)
+        searches = <double>max(self.allocations, <size_t>1)
+        return {
+            "limit_bytes": heap.limit,
+            "reserved_bytes": heap.reserved_bytes,
+            "peak_reserved_bytes": heap.peak_reserved_bytes,
+            "live_bytes": heap.live_bytes,
+            "peak_live_bytes": self.peak_live_bytes,
+            "free_bytes": self.free_bytes(),
+            "waiting_bytes": self.holds.waiting_bytes,
+            "graph_bytes": self.holds.graph_bytes(),
+            "largest_free_bytes": largest,
+            "live_blocks": heap.live_blocks,
+            "free_blocks": self.free_blocks(),
+            "segments": len(heap.segments),
+            "allocations": self.allocations,
+            "cache_hits": self.allocations - self.cache_misses,
+            "driver_allocations": heap.driver_allocations,
+            "driver_releases": heap.driver_releases,
+            "events": self.holds.events,
+            "barriers": self.holds.barriers,
+            "mean_free_list_length": self.free_blocks_seen / searches,
+            "mean_search_steps": self.search_steps / searches,
+            "slabs": heap.engine.slabs,
+            "slab_bytes": heap.engine.slab_bytes,
+            "slab_used_bytes": heap.engine.slab_taken_bytes,
+        }

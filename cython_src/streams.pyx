@@ -1,0 +1,334 @@
+"""Which thread, device and stream a call comes from, and what may be asked of a stream.
+
+Note [Stream identity]
+A handle does not name a stream. Handle 2 is a different stream in each thread, and the
+driver gives a destroyed stream's handle to the next new one while the old one's kernels
+still run. So memory belongs to a `StreamState`, and a new stream takes over the state
+of its handle only if it can be made to wait for the old stream's last work. CuPy's pool
+lends memory between just these two streams, but without the wait.
+"""
+
+import threading
+import weakref
+
+cimport cython
+from cpython.pystate cimport PyThreadState, PyThreadState_Get
+from libc.stdint cimport uintptr_t
+
+cdef extern from "Python.h":
+    uint64_t PyThreadState_GetID(PyThreadState*)
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
+
+cdef enum:
+    LEGACY_HANDLE = 1
+    PER_THREAD_HANDLE = 2
+    RELAXED_MODE = 2
+
+cdef unsigned int forks = 0
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+# Python's own fork hooks run too late: after the arrays of other threads are freed.
+if pthread_atfork(NULL, NULL, count_fork) != 0:
+    raise MemoryError
+
+
+@cython.final
+cdef class StreamState:
+    def __cinit__(self, StreamKind kind, int device, handle):
+        self.kind = kind
+        self.device = device
+        self.handle = handle
+
+    cdef int bind(self, stream) except -1:
+        self.wrapper_ref = weakref.ref(stream, self.unbind)
+        self.wrapper = <void*>stream
+        return 0
+
+    def unbind(self, _ref=None):
+        self.wrapper = NULL
+        self.wrapper_ref = None
+
+
+@cython.final
+cdef class ThreadState:
+    """What is worth remembering about one Python thread."""
+
+
+@cython.final
+cdef class Streams:
+    """The streams of one driver, shared by its pools. Host memory has no driver."""
+
+    def __cinit__(self, driver):
+        self.driver = driver
+        self.epoch = 1
+        self.capturing = []
+        self.graph_holders = set()
+        self.legacy_streams = {}
+        self.by_handle = {}
+        self.local = threading.local()
+        self.forks_at_start = forks
+        if driver is None:
+            self.device_count = 1
+            self.only_stream = StreamState(LEGACY, 0, 0)
+        else:
+            self.device_count = driver.device_count()
+            self.ask_device = driver.current_device
+            self.ask_stream = driver.current_stream
+            self.ask_capturing = driver.is_capturing
+
+    cpdef bint inherited(self) noexcept:
+        """Whether this is a forked child, which must leave the parent's GPU alone."""
+        return self.forks_at_start != forks and self.only_stream is None
+
+    cdef ThreadState thread(self):
+        # Unlike an operating system's thread id, this one never recurs.
+        cdef uint64_t thread_id = PyThreadState_GetID(PyThreadState_Get())
+        cdef ThreadState thread = self.recent_thread
+        if thread is not None and thread.id == thread_id:
+            return thread
+        thread = getattr(self.local, "thread", None)
+        if thread is None:
+            thread = ThreadState()
+            thread.id = thread_id
+            thread.default_streams = {}
+            thread.has_context = self.driver is None
+            # CuPy never replaces a thread's dict of hooks, so one look-up is enough.
+            thread.hooks = {} if self.driver is None else self.driver.memory_hooks()
+            self.local.thread = thread
+        self.recent_thread = thread
+        return thread
+
+    cpdef int device(self) except -1:
+        if self.inherited():
+            raise RuntimeError(
+                "this process was forked from one that had used the GPU, and CUDA does "
+                "not survive a fork: start workers with the 'spawn' method, or fork "
+                "before the first allocation"
+            )
+        return 0 if self.device_count == 1 else self.ask_device()
+
+    cdef int ensure_context(self, ThreadState thread) except -1:
+        # On a cache hit no runtime call would give a new thread its context.
+        self.call_relaxed(self.driver.ensure_context)
+        thread.has_context = True
+        return 0
+
+    cdef StreamState current(self, ThreadState thread, int device):
+        cdef StreamState state = self.only_stream
+        if state is not None:
+            return state
+        stream = self.ask_stream(device)
+        state = thread.recent
+        if state is None or state.wrapper != <void*>stream or state.device != device:
+            state = thread.recent = self.identify(thread, stream, device)
+        return state
+
+    cdef StreamState identify(self, ThreadState thread, stream, int device):
+        """Find a stream's state. Safe in a free: `verify` makes the driver calls."""
+        cdef StreamState state
+        cdef dict by_device
+        handle = stream.ptr
+        if handle not in (0, LEGACY_HANDLE, PER_THREAD_HANDLE):
+            return self.identify_handle(stream, handle, device)
+        kind = PER_THREAD if handle == PER_THREAD_HANDLE else LEGACY
+        by_device = thread.default_streams if kind == PER_THREAD else self.legacy_streams
+        state = by_device.get(device)
+        if state is None:
+            state = StreamState(kind, device, handle)
+            state.owner = thread.id
+            state = by_device.setdefault(device, state)
+        if state.wrapper != <void*>stream:
+            state.bind(stream)
+        return state
+
+    cdef StreamState identify_given(self, stream):
+        """Find the state of a stream that need not be current."""
+        cdef int device = stream.device_id
+        return self.identify(self.thread(), stream, self.device() if device < 0 else device)
+
+    cdef StreamState identify_handle(self, stream, handle, int device):
+        cdef StreamState state = self.by_handle.get((device, handle))
+        cdef bint owned, carries_on
+        if state is not None and state.wrapper == <void*>stream:
+            return state
+        owned = (
+            isinstance(stream, self.driver.stream_type)
+            and getattr(stream, "_foreign_stream_ref", None) is None
+        )
+        if state is None:
+            carries_on = False
+        elif state.kind == OWNED:
+            if state.wrapper != NULL and not owned:
+                return state  # a second wrapper of a stream that is known to live
+            carries_on = state.destroyed
+        else:
+            # Programs wrap one foreign stream again and again. `verify` compares ids,
+            # except during a capture, when the stream cannot be asked.
+            carries_on = not owned and (
+                state.stream_id is not None or self.is_capturing(state)
+            )
+        if not carries_on:
+            if state is not None:
+                state.unbind()
+            state = StreamState(EXTERNAL, device, handle)
+            self.by_handle[device, handle] = state
+        state.kind = OWNED if owned else EXTERNAL
+        state.owner = <uintptr_t><void*>stream
+        state.destroyed = False
+        state.unverified = carries_on or not owned
+        state.bind(stream)
+        return state
+
+    cdef StreamState verify(self, StreamState state):
+        """Make the current stream safe to use its state's memory, or start a new state."""
+        if self.is_capturing(state):
+            return state
+        mode = self.relax()
+        try:
+            if state.kind == EXTERNAL:
+                stream_id = self.driver.stream_id(state.handle)
+                if state.stream_id is not None and state.stream_id != stream_id:
+                    state.unbind()
+                    state = StreamState(EXTERNAL, state.device, state.handle)
+                    self.by_handle[state.device, state.handle] = state
+                    state.bind(self.ask_stream(state.device))
+                state.stream_id = stream_id
+            last_work = state.last_work
+            if last_work is not None:
+                self.driver.wait_event(state.handle, last_work)
+                state.last_work = None
+            state.unverified = False
+        finally:
+            self.restore(mode)
+        return state
+
+    cdef int is_capturing(self, StreamState state) except -1:
+        return state.kind != LEGACY and <bint>self.ask_capturing(state.handle)
+
+    cdef int note_capture(self, ThreadState thread, StreamState state) except -1:
+        """Remember a capture, for arrays dropped while another stream is current."""
+        # Destroying the stream is one way to abort a capture, so it must be free to die.
+        state.held = None
+        if state.kind == OWNED and not state.in_capture:
+            self.capturing.append(state)
+            self.epoch += 1
+            state.in_capture = True
+            state.capture_thread = thread.id
+            state.capture_epoch = self.epoch
+        return 0
+
+    cdef list open_captures(self, int device):
+        """Return (state, CuPy's object) for the noted streams that still capture."""
+        cdef list found = []
+        cdef StreamState state
+        for state in self.capturing[:]:
+            stream = <object>state.wrapper if state.wrapper != NULL else None
+            if stream is not None and state.kind == OWNED and self.is_capturing(state):
+                if state.device == device:
+                    found.append((state, stream))
+            elif state.in_capture:
+                state.in_capture = False
+                self.capturing.remove(state)
+        return found
+
+    cdef bint can_record(self, StreamState state) except -1:
+        """Whether the handle is certain to mean this stream, and it is not capturing."""
+        if state.kind == LEGACY or state.destroyed:
+            return True
+        if state.kind == PER_THREAD:
+            if state.owner != self.thread().id:
+                return False
+        elif state.kind == EXTERNAL:
+            stream = self.ask_stream(state.device)
+            if state.unverified or state.wrapper != <void*>stream:
+                return False
+        elif state.wrapper == NULL:
+            return False
+        return not self.is_capturing(state)
+
+    cdef record(self, StreamState state):
+        """Return an event behind all of the stream's work, or None if none can be had."""
+        _alive = <object>state.wrapper if state.wrapper != NULL else None
+        if not self.can_record(state):
+            return None
+        if state.kind == LEGACY:
+            return self.driver.record_legacy_event(state.device)
+        if state.destroyed:
+            return state.last_work
+        state.held = None
+        return self.record_on_handle(state)
+
+    cdef record_on_handle(self, StreamState state):
+        last_work = state.last_work
+        if last_work is not None:
+            self.driver.wait_event(state.handle, last_work)
+        event = self.driver.record_event(state.device, state.handle)
+        # If another thread has just begun a capture, the event is part of it, and a
+        # query would destroy that capture.
+        return None if self.is_capturing(state) else event
+
+    cdef relax(self):
+        """Permit this thread the driver calls that a capture would otherwise forbid."""
+        return None if self.driver is None else self.driver.swap_capture_mode(RELAXED_MODE)
+
+    cdef int restore(self, mode) except -1:
+        if mode is not None:
+            self.driver.swap_capture_mode(mode)
+        return 0
+
+    def call_relaxed(self, function, *arguments):
+        mode = self.relax()
+        try:
+            return function(*arguments)
+        finally:
+            self.restore(mode)
+
+    def before_destroy(self, stream):
+        """Record a dying stream's last work. See Note [Stream identity]."""
+        key = (stream.device_id, stream.ptr)
+        cdef StreamState state = self.by_handle.get(key)
+        if (
+            state is None
+            or state.kind != OWNED
+            or state.destroyed
+            or state.owner != <uintptr_t><void*>stream
+        ):
+            return
+        # Unless all goes well the state stays unlisted, and its memory awaits a barrier.
+        del self.by_handle[key]
+        state.unbind()
+        if self.inherited() or self.ask_device() != state.device:
+            return
+        if self.is_capturing(state):
+            return
+        mode = self.relax()
+        try:
+            state.last_work = self.record_on_handle(state)
+        finally:
+            self.restore(mode)
+        if state.last_work is not None:
+            state.destroyed = True
+            self.by_handle[key] = state
+
+    def before_capture(self, stream):
+        """Return whether the stream is idle: once it captures, nobody may ask."""
+        cdef StreamState state = self.identify_given(stream)
+        if state.kind == LEGACY or state.kind == EXTERNAL or self.is_capturing(state):
+            return False
+        self.open_captures(state.device)  # forgets the stream's previous capture
+        if state.unverified:
+            self.verify(state)
+        return self.call_relaxed(self.driver.stream_is_idle, state.handle)
+
+    def capture_began(self, stream, bint was_idle):
+        cdef StreamState state = self.identify_given(stream)
+        self.note_capture(self.thread(), state)
+        if was_idle:
+            state.quiet_capture = self.driver.capture_id(state.handle)

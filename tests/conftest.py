@@ -1,0 +1,79 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import cupy_pools
+from cupy_pools._pool import living_pools
+from cupy_pools._simulated.device import SimulatedGpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def sound_pools(monkeypatch):
+    """Start from a clean environment, and end with every pool's books in order."""
+    for variable in list(os.environ):
+        if variable.startswith("CUPY_POOLS_") or variable == "CUPY_GPU_MEMORY_LIMIT":
+            monkeypatch.delenv(variable)
+    yield
+    cupy_pools.uninstall()
+    for pool in living_pools():
+        pool.check()
+
+
+@pytest.fixture
+def make_gpu():
+    """Make simulated GPUs that must end with no rule of CUDA broken."""
+    made = []
+
+    def make(*args, **options):
+        made.append(SimulatedGpu(*args, **options))
+        return made[-1]
+
+    yield make
+    assert [violation for gpu in made for violation in gpu.violations] == []
+
+
+@pytest.fixture
+def gpu(make_gpu):
+    return make_gpu()
+
+
+@pytest.fixture
+def no_automatic_gc():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run Python on this very build, in an empty folder: with `code`, or with arguments."""
+    search_path = [str(Path(folder).parent) for folder in cupy_pools.__path__]
+
+    def run(*arguments, code=None, cwd=tmp_path, **variables):
+        if code is not None:
+            arguments = ("-c", textwrap.dedent(code), *arguments)
+        return subprocess.run(
+            [sys.executable, *arguments],
+            cwd=cwd,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(search_path), **variables},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    return run
