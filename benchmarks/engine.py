@@ -1,8 +1,8 @@
 """The engine's cost and bookkeeping as the number of live blocks grows. Needs no GPU.
 
-It drives a host pool through raw pointers and never touches the memory. "Hot" replaces
-blocks among a fixed 500, whose descriptors stay in the processor's cache, so it shows
-the algorithm's cost. "Anywhere" replaces any live block, and adds the cache misses.
+It drives a host pool through raw pointers and never touches the memory. "Hot" frees
+one of 500 blocks and asks for its size again, which stays within the processor's cache.
+"Anywhere" replaces any live block by one of a new size, so it adds the cache misses.
 """
 
 import math
@@ -23,17 +23,22 @@ class Workload:
         self.random = random.Random(count)
         self.pool = cupy_pools.HostMemoryPool()
         self.live = [self.pool.allocate(size) for size in self.sizes(count)]
-        self.hot = self.random.sample(range(count), 500)
-        self.replace(self.random.choices(range(count), k=count))
+        self.hot = list(
+            zip(self.random.sample(range(count), 500), self.sizes(500), strict=True)
+        )
+        self.replace(self.anywhere(count))
 
     def sizes(self, count: int) -> list[int]:
         """From 512 B to 64 KiB, so that slabs and blocks both take part."""
         low, high = math.log(512), math.log(64 << 10)
         return [int(math.exp(self.random.uniform(low, high))) for _ in range(count)]
 
-    def replace(self, victims: list[int]) -> float:
+    def anywhere(self, count: int) -> list[tuple[int, int]]:
+        victims = self.random.choices(range(len(self.live)), k=count)
+        return list(zip(victims, self.sizes(count), strict=True))
+
+    def replace(self, steps: list[tuple[int, int]]) -> float:
         live, allocate, deallocate = self.live, self.pool.allocate, self.pool.deallocate
-        steps = list(zip(victims, self.sizes(len(victims)), strict=True))
         start = time.perf_counter_ns()
         for victim, size in steps:
             deallocate(live[victim])
@@ -42,7 +47,7 @@ class Workload:
 
     def round(self) -> tuple[float, float]:
         hot = self.replace(self.random.choices(self.hot, k=STEPS))
-        return hot, self.replace(self.random.choices(range(len(self.live)), k=STEPS))
+        return hot, self.replace(self.anywhere(STEPS))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import cupy
 from cupy.cuda import memory_hook, runtime
 
-from cupy_pools._driver import Event, Memory
+from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Event, Memory
 from cupy_pools._native import libcuda
 from cupy_pools._native.streams import Streams
 from cupy_pools._stream_watch import watch_streams
@@ -28,7 +28,13 @@ class CudaDriver:
 
     def __init__(self) -> None:
         self._behind_legacy: dict[int, Any] = {}
-        self.streams = Streams(self)
+        self.entry_points = {
+            "current_stream": _exports(cupy.cuda.stream).get("get_current_stream"),
+            "current_device": _exports(cupy.cuda.device).get("get_device_id"),
+            "is_capturing": _exports(libcuda).get("stream_is_capturing"),
+        }
+        self.streams = Streams(self)  # without a GPU, this raises CuPy's own error
+        libcuda.load()
 
     def ensure_context(self) -> None:
         if not libcuda.has_context():
@@ -51,7 +57,7 @@ class CudaDriver:
             try:
                 address = runtime.malloc(1)
             except runtime.CUDARuntimeError as error:
-                if error.status != runtime.errorMemoryAllocation:
+                if error.status != CUDA_OUT_OF_MEMORY:
                     raise
                 runtime.freeHost(runtime.hostAlloc(1, 0))
             else:
@@ -78,6 +84,10 @@ class CudaDriver:
 
     def wait_event(self, stream: int, event: Any) -> None:
         runtime.streamWaitEvent(stream, event.ptr)
+
+
+def _exports(module: object) -> dict[str, object]:
+    return getattr(module, "__pyx_capi__", {})
 
 
 def _on_device(device: int) -> contextlib.AbstractContextManager[Any]:

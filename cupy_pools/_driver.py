@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from cupy_pools._native.streams import Streams
 
+CUDA_OUT_OF_MEMORY = 2
+
 
 class Memory(Protocol):
     """A segment, which goes back to where it came from when this object dies."""
@@ -31,6 +33,8 @@ class Driver(Protocol):
     streams: Streams
     stream_type: type
     """Objects of this type own their stream, unless they wrap a foreign one."""
+    entry_points: dict[str, object]
+    """Optional capsules of C functions for the methods that every allocation calls."""
 
     def device_count(self) -> int: ...
     def current_device(self) -> int: ...

@@ -18,8 +18,8 @@ def find_mismatch() -> str | None:
         found = getattr(memory, name).__basicsize__
         if found != expected:
             return f"{name} has {found} bytes, not {expected}"
-    if memory.BaseMemory.__flags__ & _HAS_GC:
-        return "BaseMemory is garbage-collected"
+    if memory.BaseMemory.__flags__ & _HAS_GC or not memory.MemoryPointer.__flags__ & _HAS_GC:
+        return "the garbage collector treats BaseMemory or MemoryPointer differently"
     try:
         from cupy_pools._native.cupy_handles import read_fields
     except (ImportError, TypeError, ValueError) as error:

@@ -5,11 +5,9 @@ import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from cupy_pools._driver import Driver, Memory
+from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Driver, Memory
 from cupy_pools._native import system
 from cupy_pools._sizes import format_size
-
-_CUDA_OUT_OF_MEMORY = 2
 
 
 class Source(Protocol):
@@ -76,7 +74,7 @@ class DeviceSource:
             memory = self._allocate(nbytes)
         except Exception as error:
             status = getattr(error, "status", None)
-            if not isinstance(error, MemoryError) and status != _CUDA_OUT_OF_MEMORY:
+            if not isinstance(error, MemoryError) and status != CUDA_OUT_OF_MEMORY:
                 raise
         finally:
             address = 0 if memory is None else memory.ptr

@@ -16,6 +16,7 @@ from .nodes cimport (
     NODES_PER_CHUNK,
     PARKED,
     SLAB,
+    SLOT,
     SLOT_CLASSES,
     SMALL,
     SPARE,
@@ -25,6 +26,8 @@ from .nodes cimport (
     Block,
     Engine,
     Slab,
+    slab_in,
+    slab_of,
 )
 from .pool cimport DevicePool
 from .slabs cimport class_of
@@ -93,10 +96,9 @@ cdef class Audit:
             if block.state != FREE:
                 self.taken[<size_t>block.arena] += 1
             if block.state == SLAB:
-                require(block.slab.block == block, "a slab's block")
-                self.slots[<size_t>block.slab] = []
+                require(slab_in(block).block == block, "a slab's block")
+                self.slots[<size_t>slab_in(block)] = []
             else:
-                require(block.slab == NULL, "a block is also a slot")
                 self.listed.add(<size_t>block)
             self.described += 1
             offset += block.size
@@ -105,10 +107,10 @@ cdef class Audit:
         return 0
 
     cdef int slot(self, Block* slot) except -1:
-        require(<size_t>slot.slab in self.slots, "a slot's slab is gone")
-        require(slot.size == slot.slab.slot_size, "a slot's size")
-        require(slot.arena == slot.slab.block.arena, "a slot's lane")
-        self.slots[<size_t>slot.slab].append(slot.address)
+        require(<size_t>slab_of(slot) in self.slots, "a slot's slab is gone")
+        require(slot.size == slab_of(slot).slot_size, "a slot's size")
+        require(slot.arena == slab_of(slot).block.arena, "a slot's lane")
+        self.slots[<size_t>slab_of(slot)].append(slot.address)
         self.described += 1
         return 0
 
@@ -119,7 +121,7 @@ cdef class Audit:
         while block != NULL:
             require(block.prev == previous and count < self.nodes, "a list's link")
             require(block.state == state, "a block is on the wrong list")
-            if block.slab != NULL:
+            if block.tier == SLOT:
                 self.slot(block)
             else:
                 require(<size_t>block in self.listed, "a listed block is in no segment")
@@ -195,7 +197,7 @@ cdef class Audit:
             )
             slot = slab.free_slots
             while slot != NULL and len(addresses) <= slab.capacity:
-                require(slot.state == FREE_SLOT and slot.slab == slab, "a free slot")
+                require(slot.state == FREE_SLOT and slab_of(slot) == slab, "a free slot")
                 self.slot(slot)
                 slot = slot.next
             start, step = slab.block.address, slab.slot_size

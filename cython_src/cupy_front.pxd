@@ -1,10 +1,9 @@
 from .nodes cimport Block
 from .pool cimport DevicePool
-from .streams cimport ThreadState
 
 
 cdef class HandleFactory:
-    cdef make(self, DevicePool pool, ThreadState thread, size_t size)
+    cdef make(self, DevicePool pool, size_t size)
 
 
 cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1

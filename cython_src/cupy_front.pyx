@@ -1,19 +1,22 @@
 """CuPy's allocator protocol: `malloc`, memory hooks, and handles made by its public API."""
 
 cimport cython
-from cpython.dict cimport PyDict_Size
 
-from .front cimport Front, byte_count, round_up
+from .front cimport Front, byte_count, current_pool, round_up
+from .pool cimport is_abandoned
+from .streams cimport has_hooks
 
 
 cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1:
-    cdef ThreadState thread
-    if pool.is_abandoned():
+    if is_abandoned(pool):
         return 0
-    thread = pool.streams.thread()
-    if PyDict_Size(thread.hooks) == 0:
-        return pool.free(thread, block)
-    hooks = list(thread.hooks.values())
+    if has_hooks(pool.streams):
+        return drop_with_hooks(pool, block, handle_id)
+    return pool.free(block)
+
+
+cdef int drop_with_hooks(DevicePool pool, Block* block, size_t handle_id) except -1:
+    hooks = list(pool.streams.thread().hooks.values())
     details = {
         "device_id": pool.device,
         "mem_size": block.size,
@@ -24,7 +27,7 @@ cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1:
         for hook in hooks:
             hook.free_preprocess(**details)
     finally:
-        pool.free(thread, block)
+        pool.free(block)
     for hook in hooks:
         hook.free_postprocess(**details)
     return 0
@@ -63,7 +66,7 @@ cdef class Lease:
 
 
 cdef class HandleFactory:
-    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+    cdef make(self, DevicePool pool, size_t size):
         """Allocate `size` rounded bytes, perhaps none, and return a MemoryPointer."""
         raise NotImplementedError
 
@@ -77,11 +80,11 @@ cdef class PortableHandles(HandleFactory):
     def __cinit__(self, wrap):
         self.wrap = wrap
 
-    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+    cdef make(self, DevicePool pool, size_t size):
         cdef Lease lease = Lease()
         lease.pool = pool
         if size:
-            lease.block = pool.allocate(thread, size)
+            lease.block = pool.allocate(size)
         pointer = self.wrap(lease.block.address if size else 0, size, lease, pool.device)
         lease.handle_id = id(pointer.mem)
         return pointer
@@ -96,17 +99,19 @@ cdef class CupyFront(Front):
         Allocate on the current device and stream. This is what `set_allocator` takes.
         """
         cdef size_t asked = byte_count(self, size)
-        cdef ThreadState thread = self.thread()
-        cdef DevicePool pool = self.current_pool()
-        if PyDict_Size(thread.hooks) == 0:
-            return self._handles.make(pool, thread, round_up(asked))
-        hooks = list(thread.hooks.values())
+        cdef DevicePool pool = current_pool(self)
+        if has_hooks(pool.streams):
+            return self.malloc_with_hooks(pool, asked)
+        return self._handles.make(pool, round_up(asked))
+
+    cdef malloc_with_hooks(self, DevicePool pool, size_t asked):
+        hooks = list(pool.streams.thread().hooks.values())
         details = {"device_id": pool.device, "size": asked, "mem_size": round_up(asked)}
         result = {"mem_ptr": 0, "pmem_id": 0}
         for hook in hooks:
             hook.malloc_preprocess(**details)
         try:
-            pointer = self._handles.make(pool, thread, round_up(asked))
+            pointer = self._handles.make(pool, round_up(asked))
             result = {"mem_ptr": pointer.ptr, "pmem_id": id(pointer.mem)}
         finally:
             for hook in hooks:

@@ -3,18 +3,23 @@
 Import this only after `cupy_pools._layout` has checked the sizes of CuPy's types.
 """
 
-from cupy.cuda.memory import MemoryPointer
+from cupy.cuda.memory import MemoryPointer, UnownedMemory
 
 cimport cython
-from cpython.object cimport PyObject, PyTypeObject
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
 from cupy.cuda.memory cimport BaseMemory
 from libc.stdint cimport intptr_t
 
 from .cupy_front cimport HandleFactory, drop, upstream_attribute
 from .nodes cimport Block
 from .pool cimport DevicePool
-from .streams cimport ThreadState
+
+cdef extern from "Python.h":
+    """
+    #define new_untracked(type) PyObject_GC_New(PyObject, (PyTypeObject *)(type))
+    """
+    object new_untracked(void* cls)
 
 
 cdef struct PointerLayout:
@@ -26,7 +31,7 @@ cdef struct PointerLayout:
 
 
 cdef object pointer_type = MemoryPointer
-cdef tuple no_arguments = ()
+cdef object sample_pointer = MemoryPointer(UnownedMemory(0, 0, None, 0), 0)
 
 
 @cython.final
@@ -74,28 +79,27 @@ cdef inline int release(PooledMemory memory) except -1:
 
 
 cdef inline point_to(BaseMemory memory):
-    # Twice as fast as calling MemoryPointer(memory, 0).
-    pointer = (<PyTypeObject*>pointer_type).tp_new(
-        <type>pointer_type, <PyObject*>no_arguments, NULL
-    )
+    # Several times as fast as MemoryPointer(memory, 0). The collector need not track
+    # the result, since it refers only to an object that has no part in collection.
+    pointer = new_untracked(<void*>pointer_type)
     cdef PointerLayout* fields = <PointerLayout*><void*>pointer
+    fields.vtable = (<PointerLayout*><void*>sample_pointer).vtable
     fields.ptr = memory.ptr
     fields.device_id = memory.device_id
     Py_INCREF(memory)
-    Py_DECREF(<object>fields.mem)
     fields.mem = <PyObject*>memory
     return pointer
 
 
 @cython.final
 cdef class FastHandles(HandleFactory):
-    cdef make(self, DevicePool pool, ThreadState thread, size_t size):
+    cdef make(self, DevicePool pool, size_t size):
         cdef PooledMemory memory = PooledMemory.__new__(PooledMemory)
         memory.pool = pool
         memory.size = size
         memory.device_id = pool.device
         if size:
-            memory.block = pool.allocate(thread, size)
+            memory.block = pool.allocate(size)
             memory.ptr = memory.block.address
         return point_to(memory)
 

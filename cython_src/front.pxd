@@ -1,6 +1,8 @@
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
+
 from .nodes cimport ALIGNMENT
 from .pool cimport DevicePool
-from .streams cimport Streams, ThreadState
+from .streams cimport Streams
 
 
 cdef class Front:
@@ -8,11 +10,26 @@ cdef class Front:
     cdef list ready
     cdef readonly dict _pools
 
-    cdef ThreadState thread(self)
-    cdef DevicePool current_pool(self)
+    cpdef DevicePool _current(self)
 
 
-cdef Py_ssize_t byte_count(Front front, size) except -1
+cdef inline DevicePool current_pool(Front front):
+    cdef int device
+    if len(front.ready):
+        device = front.streams.device()
+        if device < len(front.ready) and front.ready[device] is not None:
+            return <DevicePool>front.ready[device]
+    return front._current()
+
+
+cdef inline Py_ssize_t byte_count(Front front, size) except -1:
+    cdef int overflow
+    cdef long long count
+    if PyLong_CheckExact(size):
+        count = PyLong_AsLongLongAndOverflow(size, &overflow)
+        if count >= 0:  # an overflow gives -1
+            return count
+    return front._parse_request(size)
 
 
 cdef inline size_t round_up(size_t size) noexcept:

@@ -5,17 +5,7 @@ A subclass supplies `_connect()`, `_open(streams, device)` and `_parse_request(s
 
 import operator
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
-
-
-cdef Py_ssize_t byte_count(Front front, size) except -1:
-    cdef int overflow
-    cdef long long count
-    if PyLong_CheckExact(size):
-        count = PyLong_AsLongLongAndOverflow(size, &overflow)
-        if count >= 0:  # an overflow gives -1
-            return count
-    return front._parse_request(size)
+from .streams cimport is_inherited
 
 
 cdef class Front:
@@ -23,16 +13,15 @@ cdef class Front:
         self.ready = []
         self._pools = {}
 
-    cdef ThreadState thread(self):
+    cpdef DevicePool _current(self):
+        cdef DevicePool pool
+        cdef int device
         if self.streams is None:
             streams = self._connect()
             if self.streams is None:  # another thread may have connected meanwhile
                 self.streams = streams
-        return self.streams.thread()
-
-    cdef DevicePool current_pool(self):
-        cdef int device = self.streams.device()
-        cdef DevicePool pool = self.ready[device] if device < len(self.ready) else None
+        device = self.streams.device()
+        pool = self.ready[device] if device < len(self.ready) else None
         if pool is None:
             pool = self._open(self.streams, device)
             while len(self.ready) <= device:
@@ -40,16 +29,12 @@ cdef class Front:
             self.ready[device] = pool
         return pool
 
-    def _current(self):
-        self.thread()
-        return self.current_pool()
-
     def _reopen(self):
         """Have `_open` called again at the next use of each device."""
         self.ready = []
 
     def _is_inherited(self):
-        return self.streams is not None and self.streams.inherited()
+        return self.streams is not None and is_inherited(self.streams)
 
     def _used_pools(self):
         """Return this process's pools by device. Makes no driver call."""
@@ -61,10 +46,7 @@ cdef class Front:
         Return the address of `nbytes` bytes, yours until `deallocate`. Size 0 gives 0.
         """
         cdef size_t size = round_up(byte_count(self, nbytes))
-        if size == 0:
-            return 0
-        cdef ThreadState thread = self.thread()
-        return self.current_pool().allocate_raw(thread, size).address
+        return current_pool(self).allocate_raw(size).address if size else 0
 
     def deallocate(self, ptr):
         """deallocate(ptr)

@@ -29,6 +29,7 @@ from .nodes cimport (
     LARGE,
     LARGEST_SLOT,
     RESERVE,
+    SLOT,
     SMALL,
     free_chunks,
     push,
@@ -36,6 +37,7 @@ from .nodes cimport (
     unlink,
 )
 from .slabs cimport close_empty_slabs, give_back_slot, open_slab, slab_size, take_slot
+from .streams cimport is_inherited
 
 cdef size_t LARGEST_SEGMENT = <size_t>1 << 47
 
@@ -59,7 +61,7 @@ cdef class Lane:
 cdef class Segment:
     def __dealloc__(self):
         # A forked child must not call CUDA, and at exit other threads may still run.
-        if self.memory is not None and (self.streams.inherited() or not Py_IsInitialized()):
+        if self.memory is not None and (is_inherited(self.streams) or not Py_IsInitialized()):
             Py_INCREF(self.memory)
 
 
@@ -182,7 +184,7 @@ cdef class Heap:
         self.live_blocks -= 1
 
     cdef void put_back(self, Block* block) noexcept:
-        if block.slab != NULL:
+        if block.tier == SLOT:
             give_back_slot(&self.engine, block)
             return
         if (<Lane>block.arena.owner).home is not None:

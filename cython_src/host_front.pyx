@@ -3,10 +3,9 @@
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
-from .front cimport Front, byte_count, round_up
+from .front cimport Front, byte_count, current_pool, round_up
 from .nodes cimport Block
-from .pool cimport DevicePool
-from .streams cimport ThreadState
+from .pool cimport DevicePool, is_abandoned
 
 
 @cython.final
@@ -23,8 +22,8 @@ cdef class HostBuffer:
         raise TypeError("only a pool creates a HostBuffer")
 
     def __dealloc__(self):
-        if self.block != NULL and not self.pool.is_abandoned():
-            self.pool.free(self.pool.streams.thread(), self.block)
+        if self.block != NULL and not is_abandoned(self.pool):
+            self.pool.free(self.block)
 
     def __len__(self):
         return self.size
@@ -42,10 +41,9 @@ cdef class HostFront(Front):
         Return a writable buffer of exactly `size` bytes, with its address in `.ptr`.
         """
         cdef HostBuffer buffer = HostBuffer.__new__(HostBuffer)
-        cdef ThreadState thread = self.thread()
         buffer.size = byte_count(self, size)
         if buffer.size:
-            buffer.pool = self.current_pool()
-            buffer.block = buffer.pool.allocate(thread, round_up(buffer.size))
+            buffer.pool = current_pool(self)
+            buffer.block = buffer.pool.allocate(round_up(buffer.size))
             buffer.ptr = buffer.block.address
         return buffer

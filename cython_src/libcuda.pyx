@@ -42,7 +42,6 @@ cdef struct Functions:
     int (*error_name)(int, const char**) noexcept nogil
 
 cdef Functions cu
-cdef bint loaded = False
 
 
 cdef int bind(void* library, const char* name, void* function) except -1:
@@ -55,12 +54,9 @@ cdef int bind(void* library, const char* name, void* function) except -1:
     return 0
 
 
-cdef int load() except -1:
-    global loaded
-    cdef void* library
-    if loaded:
-        return 0
-    library = dlopen("libcuda.so.1", RTLD_NOW)
+def load():
+    """Open the driver. This comes before every other call here."""
+    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
     if library == NULL:
         raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
     bind(library, "cuCtxGetCurrent", &cu.get_context)
@@ -72,8 +68,6 @@ cdef int load() except -1:
     bind(library, "cuGraphRetainUserObject", &cu.retain_object)
     bind(library, "cuGetErrorName", &cu.error_name)
     (<void**>&cu.stream_id)[0] = dlsym(library, "cuStreamGetId")  # since CUDA 12
-    loaded = True
-    return 0
 
 
 cdef int check(int status, str call) except -1:
@@ -86,23 +80,24 @@ cdef int check(int status, str call) except -1:
 
 def has_context():
     cdef void* context = NULL
-    load()
     return cu.get_context(&context) == 0 and context != NULL
 
 
-def is_capturing(intptr_t stream):
+cdef api bint stream_is_capturing(intptr_t stream) noexcept:
     # It keeps the GIL: this call takes no driver lock. It fails only for a thread's
     # default stream in a host callback or without a context, where nothing captures.
     cdef int status = 0
-    load()
     return cu.is_capturing(<void*>stream, &status) == 0 and status != 0
+
+
+def is_capturing(intptr_t stream):
+    return stream_is_capturing(stream)
 
 
 def capture_id(intptr_t stream):
     """Return the id of the stream's capture, or None if there is none or it is doomed."""
     cdef int status = 0
     cdef uint64_t identity = 0
-    load()
     check(
         cu.capture_info(<void*>stream, &status, &identity, NULL, NULL, NULL),
         "cuStreamGetCaptureInfo",
@@ -111,7 +106,6 @@ def capture_id(intptr_t stream):
 
 
 def swap_capture_mode(int mode):
-    load()
     check(cu.exchange_mode(&mode), "cuThreadExchangeStreamCaptureMode")
     return mode
 
@@ -119,7 +113,6 @@ def swap_capture_mode(int mode):
 def stream_id(intptr_t stream):
     """Return an id that is never reused. This call destroys a capture on the stream."""
     cdef uint64_t identity = 0
-    load()
     if cu.stream_id != NULL:
         check(cu.stream_id(<void*>stream, &identity), "cuStreamGetId")
     return identity
@@ -136,7 +129,6 @@ cdef class GraphLifetime:
         cdef int result
         cdef void* graph = NULL
         cdef void* user_object = NULL
-        load()
         check(
             cu.capture_info(<void*>stream, &status, NULL, &graph, NULL, NULL),
             "cuStreamGetCaptureInfo",

@@ -27,8 +27,11 @@ cdef enum Tier:
     LARGE
     RESERVE  # segments from `reserve` and `growth`, which serve every size
     TIERS
+    SLOT
 
 
+# One cache line. A slot has no neighbours and a slab's block is on no other list, so
+# each keeps its slab in a link that it does not need: see `slab_of` and `slab_in`.
 cdef struct Block:
     uintptr_t address
     size_t size
@@ -37,10 +40,9 @@ cdef struct Block:
     Block* prev  # the one other list that `state` puts the block on
     Block* next
     Arena* arena
-    Slab* slab  # set on a slot, and on the block that its slab was cut from
     uint32_t epoch  # when it was last taken or dropped; 0 if never
     uint8_t state
-    uint8_t tier
+    uint8_t tier  # SLOT for a slot
     uint8_t marked  # the pool has a note of other streams or graphs that use it
     uint8_t untouched  # nobody had this memory before its present user
 
@@ -74,8 +76,8 @@ cdef struct Arena:
 
 
 cdef struct Chunk:
-    Chunk* next
     Block nodes[NODES_PER_CHUNK]
+    Chunk* next
 
 
 # What the arenas of one device have in common. All zeros is an empty engine.
@@ -96,6 +98,14 @@ cdef struct Engine:
 
 cdef bint add_chunk(Engine* engine) noexcept
 cdef void free_chunks(Engine* engine) noexcept
+
+
+cdef inline Slab* slab_of(Block* slot) noexcept:
+    return <Slab*>slot.before
+
+
+cdef inline Slab* slab_in(Block* block) noexcept:
+    return <Slab*>block.next
 
 
 cdef inline void push(Block** head, Block* block) noexcept:
@@ -126,7 +136,6 @@ cdef inline Block* new_node(Engine* engine) noexcept:
     engine.spare = node.next
     engine.spare_count -= 1
     node.before = node.after = NULL
-    node.slab = NULL
     node.marked = False
     return node
 

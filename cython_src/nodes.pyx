@@ -1,12 +1,13 @@
 """Storage for block descriptors: allocated in chunks, recycled, freed with the engine."""
 
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport free
+from posix.stdlib cimport posix_memalign
 
 
 cdef bint add_chunk(Engine* engine) noexcept:
-    cdef Chunk* chunk = <Chunk*>calloc(1, sizeof(Chunk))
+    cdef Chunk* chunk = NULL
     cdef int i
-    if chunk == NULL:
+    if posix_memalign(<void**>&chunk, sizeof(Block), sizeof(Chunk)) != 0:
         return False
     chunk.next = engine.chunks
     engine.chunks = chunk
@@ -24,5 +25,5 @@ cdef void free_chunks(Engine* engine) noexcept:
         engine.chunks = chunk.next
         for i in range(NODES_PER_CHUNK):
             if chunk.nodes[i].state == SLAB:
-                free(chunk.nodes[i].slab)
+                free(slab_in(&chunk.nodes[i]))
         free(chunk)

@@ -54,7 +54,7 @@ cdef struct Pending:
 cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
-        return pool.allocate_raw(pool.streams.thread(), round_up(max(size, <size_t>1)))
+        return pool.allocate_raw(round_up(max(size, <size_t>1)))
     except MemoryError:
         return NULL
     except KeyboardInterrupt:

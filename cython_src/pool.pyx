@@ -1,14 +1,73 @@
 """A pool on one device: the lane that serves a request, and where a dropped block goes."""
 
 cimport cython
-from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
 from .blocks cimport largest_free
 from .holds cimport Fence, Graph
 from .nodes cimport ALIGNMENT, SLOT_CLASSES
-from .streams cimport LEGACY, OWNED
+from .streams cimport (
+    LEGACY, OWNED, PER_THREAD, current_stream, current_thread_id, is_capturing
+)
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void*) nogil
+
+
+cdef inline void prefetch_neighbours(Block* block) noexcept:
+    # With many blocks these are cache misses, which now overlap the look at the stream.
+    prefetch(block.prev)
+    prefetch(block.next)
+    prefetch(block.before)
+    prefetch(block.after)
+
+
+cdef inline bint records_own_events(DevicePool pool, StreamState stream) noexcept:
+    """Whether an event may be owed that can be recorded only while `stream` is current."""
+    return stream.kind != LEGACY and stream.kind != OWNED and len(pool.holds.open_fences)
+
+
+cdef inline void* routine_lane(DevicePool pool) except? NULL:
+    """Return the last call's lane if it is still current and nothing needs care.
+
+    This is the whole hot path. It only ever skips work: NULL is always a right answer.
+    """
+    cdef void* lane = <void*>pool.heap.recent_lane
+    cdef void* stream
+    if pool.streams.driver is None:
+        return NULL if lane == <void*>None else lane
+    wrapper = current_stream(pool.streams, pool.device)
+    if pool.heap.recent_lane is None:
+        return NULL
+    stream = <void*>pool.heap.recent_lane.stream
+    if (
+        (<StreamState>stream).wrapper != <void*>wrapper
+        or pool.streams.recent_thread.id != current_thread_id
+        or not pool.streams.recent_thread.has_context
+        or (pool.protect_graphs and len(pool.streams.capturing))
+    ):
+        return NULL
+    lane = <void*>pool.heap.recent_lane
+    if (<StreamState>stream).kind == LEGACY:
+        return lane
+    if (
+        (<StreamState>stream).unverified
+        or (<StreamState>stream).kind == PER_THREAD
+        and (<StreamState>stream).owner != current_thread_id
+        or records_own_events(pool, <StreamState>stream)
+        or pool.protect_graphs and is_capturing(pool.streams, <StreamState>stream)
+    ):
+        return NULL
+    # A simulated driver's answer is Python code, during which anything can happen.
+    return lane if lane == <void*>pool.heap.recent_lane else NULL
+
+
+cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:
+    pool.allocations += 1
+    pool.search_steps += steps
+    pool.free_blocks_seen += pool.heap.engine.free_blocks
+    pool.peak_live_bytes = max(pool.peak_live_bytes, pool.heap.live_bytes)
 
 
 @cython.final
@@ -55,30 +114,31 @@ cdef class DevicePool:
     def __dealloc__(self):
         table_free(&self.raw_blocks)
 
-    cdef Block* allocate(self, ThreadState thread, size_t size) except NULL:
-        cdef StreamState stream = self.streams.current(thread, self.device)
-        cdef list graphs = None
+    cdef Block* allocate(self, size_t size) except NULL:
+        cdef void* lane = routine_lane(self)
+        cdef Block* block = NULL if lane == NULL else self.heap.take(<Lane>lane, size)
+        if block == NULL:
+            return self.allocate_with_care(size)
+        count_allocation(self, self.heap.engine.steps)
+        return block
+
+    cdef Block* allocate_with_care(self, size_t size) except NULL:
+        cdef ThreadState thread = self.streams.thread()
+        cdef list graphs = []
         cdef Lane lane
         cdef Block* block
         if not thread.has_context:
             self.streams.ensure_context(thread)
-        if stream.kind == LEGACY:
-            lane = self.heap.lane_of(stream)
-        else:
-            lane = self.choose_lane(thread, stream)
+        lane = self.choose_lane(thread, self.streams.current(thread, self.device))
         if self.streams.capturing and self.protect_graphs and lane.graph is None:
             graphs = self.graphs_begun_by(thread)
         block = self.heap.take(lane, size)
         if block == NULL:
             block = self.refill(lane, size)
         else:
-            self.search_steps += self.heap.engine.steps
-        self.allocations += 1
-        self.free_blocks_seen += self.heap.engine.free_blocks
-        self.peak_live_bytes = max(self.peak_live_bytes, self.heap.live_bytes)
-        if graphs:
-            for graph in graphs:
-                self.mark(block, graph)
+            count_allocation(self, self.heap.engine.steps)
+        for graph in graphs:
+            self.mark(block, graph)
         return block
 
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream):
@@ -86,12 +146,12 @@ cdef class DevicePool:
         cdef Graph graph
         if stream.unverified:
             stream = self.streams.verify(stream)
-        if self.protect_graphs and self.streams.is_capturing(stream):
+        if self.protect_graphs and is_capturing(self.streams, stream):
             graph = self.holds.graph_of(thread, stream)
             if graph is not None:
                 self.holds.watch(graph, stream)
                 return self.holds.capture_lane(graph, self.heap.lane_of(stream))
-        elif stream.kind != OWNED and self.holds.open_fences:
+        elif records_own_events(self, stream):
             # Only now is this handle certain to mean this stream.
             fence = self.holds.open_fences.get(stream)
             if fence is not None:
@@ -128,28 +188,29 @@ cdef class DevicePool:
                 self.heap.put_back(request.block)
             raise
         self.cache_misses += request.grew
-        self.search_steps += request.steps
+        count_allocation(self, request.steps)
         return request.block
 
-    cdef bint is_abandoned(self) noexcept:
-        """Whether frees do nothing: in a forked child, and once Python is shutting down."""
-        return self.streams.inherited() or not Py_IsInitialized()
-
-    cdef int free(self, ThreadState thread, Block* block) except -1:
+    cdef int free(self, Block* block) except -1:
         """Take a block back. Never waits, records an event or releases a segment."""
-        cdef Lane lane = <Lane>block.arena.owner
-        cdef StreamState stream
-        cdef list users = None
+        cdef bint routine = False
+        prefetch_neighbours(block)
         try:
-            stream = self.streams.current(thread, self.device)
-            if (
-                stream is not lane.stream
-                or block.marked
-                or lane.graph is not None
-                or self.protect_graphs
-                and (self.streams.capturing or self.streams.is_capturing(stream))
-            ):
-                users = self.other_users(thread, stream, block)
+            routine = routine_lane(self) == block.arena.owner and not block.marked
+        finally:
+            if routine:
+                self.heap.retire(block)
+                self.heap.put_back(block)
+            else:
+                self.free_with_care(block)
+        return 0
+
+    cdef int free_with_care(self, Block* block) except -1:
+        cdef ThreadState thread
+        cdef list users
+        try:
+            thread = self.streams.thread()
+            users = self.other_users(thread, self.streams.current(thread, self.device), block)
         except BaseException:
             # Nobody knows who uses the block, so it waits for everything that might.
             self.marks.pop(block.address, None)
@@ -172,7 +233,7 @@ cdef class DevicePool:
         if stream is not lane.stream and stream not in users:
             users.append(stream)
         if self.protect_graphs:
-            if self.streams.is_capturing(stream):
+            if is_capturing(self.streams, stream):
                 graph = self.holds.graph_of(thread, stream)
                 if graph is not None and graph is lane.graph and not users:
                     return users  # the capture may reuse what it allocated itself
@@ -208,7 +269,7 @@ cdef class DevicePool:
         cdef Graph graph
         if state is not (<Lane>block.arena.owner).stream:
             self.mark(block, state)
-        if self.protect_graphs and self.streams.is_capturing(state):
+        if self.protect_graphs and is_capturing(self.streams, state):
             graph = self.holds.graph_of(self.streams.thread(), state)
             if graph is not None:
                 self.holds.watch(graph, state)
@@ -216,19 +277,18 @@ cdef class DevicePool:
                     self.mark(block, graph)
         return 0
 
-    cdef Block* allocate_raw(self, ThreadState thread, size_t size) except NULL:
-        cdef Block* block = self.allocate(thread, size)
+    cdef Block* allocate_raw(self, size_t size) except NULL:
+        cdef Block* block = self.allocate(size)
         if not table_add(&self.raw_blocks, block):
-            self.free(thread, block)
+            self.free(block)
             raise MemoryError("no host memory is left for the pool's own books")
         return block
 
     cdef bint free_raw(self, uintptr_t address) except -1:
         """Return whether the address was a live raw allocation of this pool."""
-        cdef ThreadState thread = self.streams.thread()
         cdef Block* block = table_pop(&self.raw_blocks, address)
-        if block != NULL and not self.is_abandoned():
-            self.free(thread, block)
+        if block != NULL and not is_abandoned(self):
+            self.free(block)
         return block != NULL
 
     def poll(self):
@@ -240,7 +300,7 @@ cdef class DevicePool:
         if not self.holds.fences:
             return
         stream = self.streams.current(self.streams.thread(), self.device)
-        if not self.streams.is_capturing(stream):
+        if not is_capturing(self.streams, stream):
             mode = self.streams.relax()
             try:
                 self.holds.poll_fences()

@@ -6,7 +6,7 @@ There is a class for every multiple of the alignment, so a slot wastes nothing.
 from libc.stdlib cimport calloc, free
 
 from .blocks cimport give_back
-from .nodes cimport FREE_SLOT, SLAB, SLOT_CLASSES, Slab, new_node, recycle_node
+from .nodes cimport FREE_SLOT, SLAB, SLOT, SLOT_CLASSES, Slab, new_node, recycle_node, slab_of
 
 
 cdef inline void offer(Engine* engine, Slab* slab) noexcept:
@@ -39,7 +39,7 @@ cdef bint open_slab(Engine* engine, Block* block, size_t slot_size) noexcept:
     slab.slot_size = slot_size
     slab.capacity = block.size // slot_size
     block.state = SLAB
-    block.slab = slab
+    block.next = <Block*>slab
     offer(engine, slab)
     engine.slabs += 1
     engine.slab_bytes += block.size
@@ -56,7 +56,6 @@ cdef void close_slab(Engine* engine, Slab* slab) noexcept:
         block.epoch = max(block.epoch, slot.epoch)
         recycle_node(engine, slot)
     free(slab)
-    block.slab = NULL
     engine.slabs -= 1
     engine.slab_bytes -= block.size
     give_back(engine, block)
@@ -77,8 +76,8 @@ cdef Block* take_slot(Engine* engine, Arena* arena, size_t size) noexcept:
         slot.address = slab.block.address + slab.described * size
         slot.size = size
         slot.arena = arena
-        slot.slab = slab
-        slot.tier = slab.block.tier
+        slot.before = <Block*>slab
+        slot.tier = SLOT
         slot.epoch = slab.block.epoch
         slab.described += 1
     if arena.empty_slabs[class_of(size)] == slab:
@@ -91,7 +90,7 @@ cdef Block* take_slot(Engine* engine, Arena* arena, size_t size) noexcept:
 
 
 cdef void give_back_slot(Engine* engine, Block* slot) noexcept:
-    cdef Slab* slab = slot.slab
+    cdef Slab* slab = slab_of(slot)
     cdef Slab** kept = &slot.arena.empty_slabs[class_of(slot.size)]
     slot.state = FREE_SLOT
     slot.next = slab.free_slots

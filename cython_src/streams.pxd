@@ -1,5 +1,21 @@
 cimport cython
-from libc.stdint cimport uint32_t, uint64_t
+from cpython.object cimport PyObject
+from libc.stdint cimport intptr_t, uint32_t, uint64_t
+
+cdef extern from "Python.h":
+    # Unlike an operating system's thread id, this one never recurs.
+    uint64_t current_thread_id "PyThreadState_Get()->id"
+    Py_ssize_t PyDict_GET_SIZE(object)
+
+
+# How Cython passes the optional argument of CuPy's `get_current_stream(device_id)`.
+cdef struct DeviceArgument:
+    int given
+    int device
+
+ctypedef object (*StreamGetter)(int, DeviceArgument*)
+ctypedef int (*DeviceGetter)(int) except? -1
+ctypedef bint (*CaptureTest)(intptr_t) noexcept
 
 
 cdef enum StreamKind:
@@ -13,7 +29,7 @@ cdef enum StreamKind:
 cdef class StreamState:
     cdef StreamKind kind
     cdef int device
-    cdef object handle
+    cdef intptr_t handle
     cdef void* wrapper  # CuPy's object, borrowed; NULL once it is gone
     cdef object wrapper_ref
     cdef object held  # CuPy's object, while an event is owed on it
@@ -46,17 +62,17 @@ cdef class Streams:
     cdef list capturing
     cdef set graph_holders
     cdef int device_count
+    cdef const unsigned int* forks
     cdef unsigned int forks_at_start
     cdef StreamState only_stream
     cdef dict legacy_streams
     cdef dict by_handle
     cdef object local
     cdef ThreadState recent_thread
-    cdef object ask_device
-    cdef object ask_stream
-    cdef object ask_capturing
+    cdef StreamGetter stream_getter
+    cdef DeviceGetter device_getter
+    cdef CaptureTest capture_test
 
-    cpdef bint inherited(self) noexcept
     cdef ThreadState thread(self)
     cpdef int device(self) except -1
     cdef int ensure_context(self, ThreadState thread) except -1
@@ -65,7 +81,6 @@ cdef class Streams:
     cdef StreamState identify_given(self, stream)
     cdef StreamState identify_handle(self, stream, handle, int device)
     cdef StreamState verify(self, StreamState state)
-    cdef int is_capturing(self, StreamState state) except -1
     cdef int note_capture(self, ThreadState thread, StreamState state) except -1
     cdef list open_captures(self, int device)
     cdef bint can_record(self, StreamState state) except -1
@@ -73,3 +88,29 @@ cdef class Streams:
     cdef record_on_handle(self, StreamState state)
     cdef relax(self)
     cdef int restore(self, mode) except -1
+
+
+cdef inline bint is_inherited(Streams streams) noexcept:
+    """Whether this is a forked child, which must leave the parent's GPU alone."""
+    return streams.forks[0] != streams.forks_at_start and streams.driver is not None
+
+
+cdef inline int has_hooks(Streams streams) except -1:
+    if streams.recent_thread.id != current_thread_id:
+        streams.thread()
+    return PyDict_GET_SIZE(streams.recent_thread.hooks) != 0
+
+
+cdef inline current_stream(Streams streams, int device):
+    cdef DeviceArgument argument = DeviceArgument(1, device)
+    if streams.stream_getter != NULL:
+        return streams.stream_getter(0, &argument)
+    return streams.driver.current_stream(device)
+
+
+cdef inline int is_capturing(Streams streams, StreamState state) except -1:
+    if state.kind == LEGACY:
+        return False
+    if streams.capture_test != NULL:
+        return streams.capture_test(state.handle)
+    return <bint>streams.driver.is_capturing(state.handle)

@@ -12,11 +12,8 @@ import threading
 import weakref
 
 cimport cython
-from cpython.pystate cimport PyThreadState, PyThreadState_Get
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uintptr_t
-
-cdef extern from "Python.h":
-    uint64_t PyThreadState_GetID(PyThreadState*)
 
 cdef extern from "<pthread.h>":
     int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
@@ -39,9 +36,17 @@ if pthread_atfork(NULL, NULL, count_fork) != 0:
     raise MemoryError
 
 
+cdef void* entry_point(driver, str name, const char* signature) except? NULL:
+    """Return a driver method's C function, if it has one of exactly this signature."""
+    capsule = driver.entry_points.get(name)
+    if not PyCapsule_IsValid(capsule, signature):
+        return NULL
+    return PyCapsule_GetPointer(capsule, signature)
+
+
 @cython.final
 cdef class StreamState:
-    def __cinit__(self, StreamKind kind, int device, handle):
+    def __cinit__(self, StreamKind kind, int device, intptr_t handle):
         self.kind = kind
         self.device = device
         self.handle = handle
@@ -73,30 +78,33 @@ cdef class Streams:
         self.legacy_streams = {}
         self.by_handle = {}
         self.local = threading.local()
+        self.recent_thread = ThreadState()  # no thread has its id, 0
+        self.forks = &forks
         self.forks_at_start = forks
         if driver is None:
             self.device_count = 1
             self.only_stream = StreamState(LEGACY, 0, 0)
-        else:
-            self.device_count = driver.device_count()
-            self.ask_device = driver.current_device
-            self.ask_stream = driver.current_stream
-            self.ask_capturing = driver.is_capturing
-
-    cpdef bint inherited(self) noexcept:
-        """Whether this is a forked child, which must leave the parent's GPU alone."""
-        return self.forks_at_start != forks and self.only_stream is None
+            return
+        self.device_count = driver.device_count()
+        self.stream_getter = <StreamGetter>entry_point(
+            driver,
+            "current_stream",
+            "PyObject *(int __pyx_skip_dispatch, struct "
+            "__pyx_opt_args_4cupy_4cuda_6stream_get_current_stream *__pyx_optional_args)",
+        )
+        self.device_getter = <DeviceGetter>entry_point(
+            driver, "current_device", "int (int __pyx_skip_dispatch)"
+        )
+        self.capture_test = <CaptureTest>entry_point(driver, "is_capturing", "int (intptr_t)")
 
     cdef ThreadState thread(self):
-        # Unlike an operating system's thread id, this one never recurs.
-        cdef uint64_t thread_id = PyThreadState_GetID(PyThreadState_Get())
         cdef ThreadState thread = self.recent_thread
-        if thread is not None and thread.id == thread_id:
+        if thread.id == current_thread_id:
             return thread
         thread = getattr(self.local, "thread", None)
         if thread is None:
             thread = ThreadState()
-            thread.id = thread_id
+            thread.id = current_thread_id
             thread.default_streams = {}
             thread.has_context = self.driver is None
             # CuPy never replaces a thread's dict of hooks, so one look-up is enough.
@@ -106,13 +114,17 @@ cdef class Streams:
         return thread
 
     cpdef int device(self) except -1:
-        if self.inherited():
+        if is_inherited(self):
             raise RuntimeError(
                 "this process was forked from one that had used the GPU, and CUDA does "
                 "not survive a fork: start workers with the 'spawn' method, or fork "
                 "before the first allocation"
             )
-        return 0 if self.device_count == 1 else self.ask_device()
+        if self.device_count == 1:
+            return 0
+        if self.device_getter != NULL:
+            return self.device_getter(0)
+        return self.driver.current_device()
 
     cdef int ensure_context(self, ThreadState thread) except -1:
         # On a cache hit no runtime call would give a new thread its context.
@@ -124,7 +136,7 @@ cdef class Streams:
         cdef StreamState state = self.only_stream
         if state is not None:
             return state
-        stream = self.ask_stream(device)
+        stream = current_stream(self, device)
         state = thread.recent
         if state is None or state.wrapper != <void*>stream or state.device != device:
             state = thread.recent = self.identify(thread, stream, device)
@@ -172,7 +184,7 @@ cdef class Streams:
             # Programs wrap one foreign stream again and again. `verify` compares ids,
             # except during a capture, when the stream cannot be asked.
             carries_on = not owned and (
-                state.stream_id is not None or self.is_capturing(state)
+                state.stream_id is not None or is_capturing(self, state)
             )
         if not carries_on:
             if state is not None:
@@ -188,7 +200,7 @@ cdef class Streams:
 
     cdef StreamState verify(self, StreamState state):
         """Make the current stream safe to use its state's memory, or start a new state."""
-        if self.is_capturing(state):
+        if is_capturing(self, state):
             return state
         mode = self.relax()
         try:
@@ -198,7 +210,7 @@ cdef class Streams:
                     state.unbind()
                     state = StreamState(EXTERNAL, state.device, state.handle)
                     self.by_handle[state.device, state.handle] = state
-                    state.bind(self.ask_stream(state.device))
+                    state.bind(current_stream(self, state.device))
                 state.stream_id = stream_id
             last_work = state.last_work
             if last_work is not None:
@@ -208,9 +220,6 @@ cdef class Streams:
         finally:
             self.restore(mode)
         return state
-
-    cdef int is_capturing(self, StreamState state) except -1:
-        return state.kind != LEGACY and <bint>self.ask_capturing(state.handle)
 
     cdef int note_capture(self, ThreadState thread, StreamState state) except -1:
         """Remember a capture, for arrays dropped while another stream is current."""
@@ -230,7 +239,7 @@ cdef class Streams:
         cdef StreamState state
         for state in self.capturing[:]:
             stream = <object>state.wrapper if state.wrapper != NULL else None
-            if stream is not None and state.kind == OWNED and self.is_capturing(state):
+            if stream is not None and state.kind == OWNED and is_capturing(self, state):
                 if state.device == device:
                     found.append((state, stream))
             elif state.in_capture:
@@ -243,15 +252,15 @@ cdef class Streams:
         if state.kind == LEGACY or state.destroyed:
             return True
         if state.kind == PER_THREAD:
-            if state.owner != self.thread().id:
+            if state.owner != current_thread_id:
                 return False
         elif state.kind == EXTERNAL:
-            stream = self.ask_stream(state.device)
+            stream = current_stream(self, state.device)
             if state.unverified or state.wrapper != <void*>stream:
                 return False
         elif state.wrapper == NULL:
             return False
-        return not self.is_capturing(state)
+        return not is_capturing(self, state)
 
     cdef record(self, StreamState state):
         """Return an event behind all of the stream's work, or None if none can be had."""
@@ -272,7 +281,7 @@ cdef class Streams:
         event = self.driver.record_event(state.device, state.handle)
         # If another thread has just begun a capture, the event is part of it, and a
         # query would destroy that capture.
-        return None if self.is_capturing(state) else event
+        return None if is_capturing(self, state) else event
 
     cdef relax(self):
         """Permit this thread the driver calls that a capture would otherwise forbid."""
@@ -304,9 +313,9 @@ cdef class Streams:
         # Unless all goes well the state stays unlisted, and its memory awaits a barrier.
         del self.by_handle[key]
         state.unbind()
-        if self.inherited() or self.ask_device() != state.device:
+        if is_inherited(self) or self.device() != state.device:
             return
-        if self.is_capturing(state):
+        if is_capturing(self, state):
             return
         mode = self.relax()
         try:
@@ -320,7 +329,7 @@ cdef class Streams:
     def before_capture(self, stream):
         """Return whether the stream is idle: once it captures, nobody may ask."""
         cdef StreamState state = self.identify_given(stream)
-        if state.kind == LEGACY or state.kind == EXTERNAL or self.is_capturing(state):
+        if state.kind == LEGACY or state.kind == EXTERNAL or is_capturing(self, state):
             return False
         self.open_captures(state.device)  # forgets the stream's previous capture
         if state.unverified:

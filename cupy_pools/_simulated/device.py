@@ -77,6 +77,7 @@ class SimulatedGpu:
         self._segment_numbers = itertools.count(1)
         self._pid = os.getpid()
         self.stream_type: type = type("Stream", (objects.Stream,), {})
+        self.entry_points: dict[str, object] = {}
         self.streams = Streams(self)
         self.calls.clear()
         self._watch_streams()
