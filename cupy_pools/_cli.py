@@ -10,6 +10,7 @@ from cupy_pools._exit_report import choose_destination
 from cupy_pools._options import (
     POOL_OPTIONS,
     REPORT_VARIABLE,
+    cupys_limit,
     options_from_environment,
     variable_for,
 )
@@ -80,6 +81,7 @@ def _export_options(arguments: argparse.Namespace) -> None:
         destination = choose_destination(arguments.report, "--report")
         os.environ[REPORT_VARIABLE] = str(destination)
     options_from_environment()
+    cupys_limit()
     choose_destination(True)
 
 

@@ -1,6 +1,5 @@
 """The pool for GPU memory."""
 
-import os
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -9,9 +8,9 @@ from cupy_pools._driver import Driver
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
-from cupy_pools._options import explains_keywords
+from cupy_pools._options import cupys_limit, explains_keywords
 from cupy_pools._pool import Pool
-from cupy_pools._sizes import Size, SizeLike, parse_size
+from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
 
 
@@ -70,7 +69,7 @@ class MemoryPool(Pool, CupyFront):
         self._predecessor: Any = None
         self._flushes: list[Callable[[], object]] = []
         if limit is None:
-            self._default_limit()  # a bad variable is reported now, not in mid-run
+            cupys_limit()  # a bad variable is reported now, not in mid-run
         super().__init__(limit, reserve, growth)
 
     def _connect(self) -> Streams:
@@ -84,8 +83,7 @@ class MemoryPool(Pool, CupyFront):
         return DeviceSource(streams.driver, device, self._allocator, self._flushes)
 
     def _default_limit(self) -> Size:
-        text = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")
-        return parse_size(text, "CUPY_GPU_MEMORY_LIMIT") if text.strip() else Size()
+        return cupys_limit()
 
     def _succeed(self, earlier_pools: Sequence[Any]) -> None:
         """Stand in for the earlier default pools, from the next use of each device."""

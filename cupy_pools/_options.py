@@ -54,6 +54,11 @@ def variable_for(option: str) -> str:
     return PREFIX + option.upper()
 
 
+def cupys_limit() -> Size:
+    text = os.environ.get("CUPY_GPU_MEMORY_LIMIT", "")
+    return parse_size(text, "CUPY_GPU_MEMORY_LIMIT") if text.strip() else Size()
+
+
 def options_from_environment() -> dict[str, Any]:
     """Return `MemoryPool`'s keywords. An empty variable counts as unset."""
     known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE]

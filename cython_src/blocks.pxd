@@ -5,6 +5,7 @@ from .nodes cimport Arena, Bins, Block, Engine
 
 cdef int bin_of(size_t size) noexcept
 cdef Block* find(Engine* engine, Bins* bins, size_t size, size_t ceiling) noexcept
+cdef Block* find_overlooked(Engine* engine, Bins* bins, size_t size) noexcept
 cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept
 cdef void give_back(Engine* engine, Block* block) noexcept
 cdef Block* add_segment(

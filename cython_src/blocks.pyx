@@ -77,19 +77,22 @@ cdef inline Block* best_of(
 
 
 cdef Block* find(Engine* engine, Bins* bins, size_t size, size_t ceiling) noexcept:
-    """Return a free block of `size` to `ceiling` bytes, or NULL."""
+    """Return a free block of `size` to `ceiling` bytes, or NULL, in bounded time."""
     cdef int own = bin_of(size)
     cdef Block* block = best_of(engine, bins.heads[own], size, PROBES)
     cdef int larger
     if block != NULL:
         return block
     larger = next_occupied_bin(bins, own)
-    if larger >= 0:
-        block = best_of(engine, bins.heads[larger], size, PROBES)
-        if block.size <= ceiling:
-            return block
-    # The alternative is a driver call, so a full search is cheap by comparison.
-    return best_of(engine, bins.heads[own], size, <size_t>-1)
+    if larger < 0:
+        return NULL
+    block = best_of(engine, bins.heads[larger], size, PROBES)
+    return block if block.size <= ceiling else NULL
+
+
+cdef Block* find_overlooked(Engine* engine, Bins* bins, size_t size) noexcept:
+    """Search the whole of the request's own bin, of which `find` sees only the start."""
+    return best_of(engine, bins.heads[bin_of(size)], size, <size_t>-1)
 
 
 cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept:

@@ -21,7 +21,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport SIZE_MAX
 
 from .blocks cimport (
-    add_segment, carve, find, give_back, reassign, remove_segment, transfer
+    add_segment, carve, find, find_overlooked, give_back, reassign, remove_segment, transfer
 )
 from .nodes cimport (
     FREE,
@@ -31,6 +31,7 @@ from .nodes cimport (
     RESERVE,
     SLOT,
     SMALL,
+    Bins,
     free_chunks,
     push,
     stock_nodes,
@@ -120,23 +121,32 @@ cdef class Heap:
 
     cdef Block* cut(self, Lane lane, size_t size, int tier, size_t ceiling) noexcept:
         cdef Arena* arenas[3]
+        cdef Bins* candidates[6]
         cdef Arena* arena
-        cdef Block* block
-        cdef int i
+        cdef Block* block = NULL
+        cdef int count = 0, i
         arenas[0] = &lane.arena
         arenas[1] = &lane.home.arena if lane.borrows else NULL
         arenas[2] = &self.shared
         for i in range(3):
             arena = arenas[i]
-            if arena == NULL or arena.free_bytes < size:
-                continue
-            block = find(&self.engine, &arena.bins[tier], size, ceiling)
-            if block == NULL and tier != RESERVE:
-                block = find(&self.engine, &arena.bins[<int>RESERVE], size, SIZE_MAX)
+            if arena != NULL and arena.free_bytes >= size:
+                candidates[count] = &arena.bins[tier]
+                candidates[count + 1] = &arena.bins[<int>RESERVE]
+                count += 2
+        for i in range(count):
+            # The odd ones are reserves, which are there to be split.
+            block = find(&self.engine, candidates[i], size, SIZE_MAX if i % 2 else ceiling)
             if block != NULL:
-                carve(&self.engine, block, size, &lane.arena)
-                return block
-        return NULL
+                break
+        # The alternative is a driver call, so a full search is cheap by comparison.
+        for i in range(count if block == NULL else 0):
+            block = find_overlooked(&self.engine, candidates[i], size)
+            if block != NULL:
+                break
+        if block != NULL:
+            carve(&self.engine, block, size, &lane.arena)
+        return block
 
     cdef Block* take(self, Lane lane, size_t size) noexcept:
         """Return a block from the cache, or NULL."""

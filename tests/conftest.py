@@ -53,6 +53,18 @@ def gpu(make_gpu):
 
 
 @pytest.fixture
+def use(gpu):
+    """Allocate on the simulated device, and queue a kernel that uses the block."""
+
+    def allocate_and_touch(pool, size):
+        pointer = pool.malloc(size)
+        gpu.touch(gpu.array(pointer.ptr, pointer.mem.size))
+        return pointer
+
+    return allocate_and_touch
+
+
+@pytest.fixture
 def no_automatic_gc():
     gc.disable()
     yield

@@ -79,10 +79,6 @@ class SimulatedGpu:
         self.stream_type: type = type("Stream", (objects.Stream,), {})
         self.entry_points: dict[str, object] = {}
         self.streams = Streams(self)
-        self.calls.clear()
-        self._watch_streams()
-
-    def _watch_streams(self) -> None:
         watch_streams(self.stream_type, self.streams)
 
     # What a program does.
@@ -106,7 +102,7 @@ class SimulatedGpu:
 
     def array(self, start: int, size: int) -> Array:
         """Describe memory just allocated on the current stream, for `touch`."""
-        timeline = self.current_stream(self.thread.device).timeline
+        timeline = self.active_stream(self.thread.device).timeline
         thread_part = timeline.id if timeline.handle == objects.PER_THREAD_HANDLE else 0
         birth = None if timeline.capture is None else (timeline.capture, timeline)
         array = Array(
@@ -117,7 +113,7 @@ class SimulatedGpu:
 
     def touch(self, array: Array, *, announced: bool = True) -> None:
         """Queue, or capture, a kernel that uses the array on the current stream."""
-        timeline = self.current_stream(self.thread.device).timeline
+        timeline = self.active_stream(self.thread.device).timeline
         if timeline.capture is not None:
             timeline.capture.arrays.append(array)
         else:
@@ -150,6 +146,10 @@ class SimulatedGpu:
 
     def stream_stack(self, device: int) -> list[objects.ExternalStream]:
         return self.thread.stacks[device]
+
+    def active_stream(self, device: int) -> objects.ExternalStream:
+        stack = self.stream_stack(device)
+        return stack[-1] if stack else self._default_stream
 
     def timeline(self, handle: int, device: int | None = None) -> Timeline:
         device = self.thread.device if device is None else device
@@ -225,8 +225,7 @@ class SimulatedGpu:
         return self.thread.hooks
 
     def current_stream(self, device: int) -> objects.ExternalStream:
-        stack = self.stream_stack(device)
-        return stack[-1] if stack else self._default_stream
+        return self.active_stream(device)
 
     def is_capturing(self, stream: int) -> bool:
         self.calls["is_capturing"] += 1

@@ -1,0 +1,112 @@
+import json
+import sys
+
+import pytest
+
+from cupy_pools import _demo, _ising
+
+SHOW = """
+import atexit, pickle, sys
+class Thing: pass
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Thing()))).__name__))
+print(sys.argv, sys.path[0], __name__, __file__, sys.modules["__main__"].Thing is Thing)
+"""
+
+
+@pytest.fixture
+def cli(python):
+    return lambda *arguments, **variables: python("-m", "cupy_pools", *arguments, **variables)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    return write
+
+
+@pytest.mark.parametrize("program", [["jobs/show.py"], ["-m", "jobs.show"], ["jobs"]])
+def test_a_program_sees_what_python_would_show_it(cli, python, write, program):
+    write("jobs/show.py", SHOW)
+    write("jobs/__main__.py", SHOW)
+    words = [*program, "--limit", "-m", "a b", "--", "--help"]
+    ours = cli("run", "--limit", "1GB", *words)
+    assert ours.stdout == python(*words).stdout != ""
+    assert (ours.returncode, ours.stderr) == (0, "cupy_pools report: no allocations\n")
+
+
+@pytest.mark.parametrize(
+    "text", ["raise SystemExit(42)", "raise SystemExit('bye')", "def f(): 1 / 0\nf()", "1 +"]
+)
+def test_exit_status_and_errors_are_the_programs(cli, python, write, text):
+    write("job.py", text)
+    ours, plain = cli("run", "--no-report", "job.py"), python("job.py")
+    assert (ours.returncode, ours.stderr) == (plain.returncode, plain.stderr)
+
+
+@pytest.mark.parametrize("first", ["import cupy", "import cupy_pools; cupy_pools.install()"])
+def test_the_pool_arrives_with_cupy(cli, write, tmp_path, first):
+    write(
+        "job.py",
+        f"""
+import os
+os.environ["CUPY_CUDA_PER_THREAD_DEFAULT_STREAM"] = "1"
+{first}
+import cupy, cupy_backends.cuda.stream
+pool = cupy.get_default_memory_pool()
+print(type(pool).__module__, pool._limit.nbytes, pool._protect_graphs)
+print(cupy_backends.cuda.stream.get_default_stream_ptr())
+""",
+    )
+    result = cli("run", "--limit=2k", "--no-protect-graphs", "--report", "r.json", "job.py")
+    assert (result.stdout, result.stderr) == ("cupy_pools._device_pool 2048 False\n2\n", "")
+    assert json.loads((tmp_path / "r.json").read_text())["pools"] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "parts"),
+    [
+        (["run"], {}, ["name a script"]),
+        (["run", "missing.py"], {}, ["'missing.py'"]),
+        (["run", "--limt", "1GB", "job.py"], {}, ["--limt", "--limit SIZE"]),
+        (["run", "--limit", "1,5GB", "job.py"], {}, ["--limit='1,5GB'", "ambiguous"]),
+        (["run", "--report", "no/r.json", "job.py"], {}, ["'no/r.json'"]),
+        (["run", "job.py"], {"CUPY_POOLS_LIMTI": "1"}, ["CUPY_POOLS_LIMTI", "_LIMIT"]),
+        (["run", "job.py"], {"CUPY_GPU_MEMORY_LIMIT": "x"}, ["CUPY_GPU_MEMORY_LIMIT='x'"]),
+        (["dmeo"], {}, ["dmeo", "demo"]),
+    ],
+)
+def test_bad_usage_stops_before_the_program(cli, write, arguments, variables, parts):
+    write("job.py", "print('ran')")
+    result = cli(*arguments, **variables)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert all(part in result.stderr for part in parts), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_the_demo_without_a_gpu(cli):
+    result = cli("demo", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("No GPU")
+    assert "They agree" in result.stdout
+    assert result.stderr.startswith("cupy_pools report: host memory")
+
+
+def test_the_demo_fails_when_the_physics_is_wrong(monkeypatch, capsys):
+    simulate = _ising.simulate
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(_ising, "simulate", lambda xp, *_: simulate(xp, 32, 2.2, 40))
+    status = _demo.run_demo()
+    monkeypatch.undo()
+    output = capsys.readouterr().out
+    assert status == 1
+    assert "CuPy is not installed" in output
+    assert "DO NOT agree" in output
+
+
+def test_onsagers_limits():
+    assert _ising.onsager(0.2) == pytest.approx((-2, 1))
+    assert _ising.onsager(2.2692) == pytest.approx((-(2**0.5), 0), abs=1e-3)
+    assert _ising.onsager(100).energy == pytest.approx(-2 / 100, rel=1e-3)

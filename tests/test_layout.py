@@ -1,0 +1,31 @@
+import pytest
+
+from cupy_pools import _layout
+
+DIFFERENCES = {
+    "size": "_layout.EXPECTED_SIZES['MemoryPointer'] += 8",
+    "fields": "from cupy_pools._native import cupy_handles as m; m.read_fields = lambda p: ()",
+    "import": "sys.modules['cupy_pools._native.cupy_handles'] = None",
+}
+
+
+def test_this_cupy_has_the_expected_layout():
+    assert _layout.find_mismatch() is None
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_another_layout_gives_one_warning_and_a_working_pool(python, difference):
+    result = python(
+        "-Walways",
+        "-c",
+        "import sys, cupy\n"
+        "from cupy_pools import _layout\n"
+        "from cupy_pools._simulated.device import SimulatedGpu\n"
+        f"{DIFFERENCES[difference]}\n"
+        "pools = [SimulatedGpu().pool() for _ in range(3)]\n"
+        "cupy.cuda.set_allocator(pools[0].malloc)\n"
+        "array = cupy.empty(100)\n"
+        "print(type(array.data.mem).__base__.__name__, pools[0].used_bytes())\n",
+    )
+    assert result.stdout == "UnownedMemory 1024\n", result.stderr
+    assert result.stderr.count("uses CuPy's public API") == 1

@@ -1,0 +1,41 @@
+import shutil
+from pathlib import Path
+
+import cupy_pools
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def test_the_unbuilt_checkout_does_not_hide_the_installed_engine(python):
+    code = "import cupy_pools as p; print(p.__file__, len(p.HostMemoryPool().malloc(5)))"
+    result = python(code=code, cwd=CHECKOUT)
+    assert result.stdout == f"{CHECKOUT / 'cupy_pools/__init__.py'} 5\n", result.stderr
+
+
+def test_a_checkout_that_was_never_built_says_so(python, tmp_path):
+    shutil.copytree(CHECKOUT / "cupy_pools", tmp_path / "cupy_pools")
+    assert "has not been built" in python("-SE", "-c", "import cupy_pools").stderr
+
+
+def test_other_systems_get_a_clear_error(python):
+    result = python(code="import sys; sys.platform = 'darwin'; import cupy_pools")
+    assert "Linux only, not on darwin" in result.stderr
+
+
+def test_host_pools_need_no_cupy(python):
+    result = python(
+        code="""
+        import sys
+        sys.modules["cupy"] = None
+        import cupy_pools
+        print(cupy_pools.HostMemoryPool().empty(3).shape)
+        cupy_pools.install()
+        """
+    )
+    assert result.stdout == "(3,)\n"
+    assert "install cupy-cuda12x or cupy-cuda13x" in result.stderr
+
+
+def test_nothing_is_public_by_accident():
+    public = [name for name in dir(cupy_pools) if not name.startswith("_")]
+    assert public == sorted(cupy_pools.__all__)

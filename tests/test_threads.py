@@ -1,0 +1,206 @@
+"""Threads, finalizers, interrupts and forks."""
+
+import gc
+import os
+import random
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import cupy_pools
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def restless_interpreter():
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(1e-5)
+    gc.set_threshold(20)
+    yield
+    sys.setswitchinterval(interval)
+    gc.set_threshold(*thresholds)
+
+
+class Cycle:
+    def __init__(self, *held):
+        self.held = [self, *held]
+
+
+@pytest.mark.parametrize("per_thread_default", [False, True])
+def test_eight_threads_swap_blocks_while_a_ninth_flushes(
+    make_gpu, restless_interpreter, per_thread_default
+):
+    gpu = make_gpu(devices=2, per_thread_default=per_thread_default)
+    gpu.on_call = lambda name: time.sleep(0)  # a real driver call releases the GIL
+    pool = gpu.pool(limit="2GiB")
+    shared, spans, lock, done = [None] * 8, {}, threading.RLock(), threading.Event()
+
+    class Owner:
+        def __init__(self, size):
+            self.pointer = pool.malloc(size)
+            start, end = self.pointer.ptr, self.pointer.ptr + size
+            with lock:
+                assert all(end <= a or b <= start for a, b in spans.copy().items())
+                spans[start] = end
+
+        def __del__(self):
+            spans.pop(self.pointer.ptr)
+
+    def work(seed):
+        generator = random.Random(seed)
+        with gpu.device(seed % 2), gpu.stream() if seed % 4 < 2 else gpu.current_stream(0):
+            for _ in range(400):
+                owner = Owner(int(2 ** generator.uniform(0, 26)))
+                shared[generator.randrange(8)] = Cycle(owner) if seed == 0 else owner
+
+    def flush():
+        while not done.is_set():
+            pool.free_all_blocks(), pool.stats(), pool.check()
+            cupy_pools.report(os.devnull)
+
+    with ThreadPoolExecutor(9) as threads:
+        flusher = threads.submit(flush)
+        try:
+            list(threads.map(work, range(8)))
+        finally:
+            done.set()
+        flusher.result()
+    assert pool.stats(0).allocations + pool.stats(1).allocations == 8 * 400
+    shared.clear()
+    gc.collect()
+    for device in range(2):
+        with gpu.device(device):
+            pool.free_all_blocks()
+    assert gpu.allocated == [0, 0]
+
+
+def test_threads_under_a_tight_limit_never_fail_while_their_data_fits(gpu):
+    gpu.on_call = lambda name: time.sleep(0.0001)
+    pool = gpu.pool(limit="80MiB")
+
+    def work(seed):
+        generator = random.Random(seed)
+        with gpu.stream():
+            for _ in range(60):
+                pool.malloc(generator.randint(4, 10) * MIB)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(work, range(8)))
+    assert pool.stats().peak_reserved_bytes <= 80 * MIB
+    assert pool.stats().barriers > 0
+
+
+def test_a_new_thread_served_from_the_cache_gets_a_context(gpu):
+    pool = gpu.pool()
+    pool.malloc(1)
+
+    def work():
+        pool.used_bytes()
+        before = gpu.thread.has_context
+        pool.malloc(1)
+        return before, gpu.thread.has_context
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(work).result() == (False, True)
+    assert gpu.calls["malloc"] == 1
+
+
+@pytest.mark.parametrize("call", ["malloc", "free", "barrier", "record_event", "event_done"])
+def test_a_finalizer_may_use_the_pool_inside_any_driver_call(gpu, call):
+    pool, stream = gpu.pool(limit="16MiB"), gpu.stream()
+    victims = [pool.malloc(size) for size in (100, 2 * MIB) * 3]
+    entered = []
+
+    def on_call(name):
+        if name == call and victims:
+            entered.append(name)
+            victims.pop()
+            pool.check()
+            pool.malloc(100), pool.stats(), pool.free_all_blocks()
+
+    gpu.on_call = on_call
+    for size in (8, 7, 9, 6):
+        with stream:
+            pointer = pool.malloc(size * MIB)
+            array = gpu.array(pointer.ptr, size * MIB)
+        gpu.touch(array)
+        del pointer
+    assert entered
+    victims.clear()
+    pool.free_all_blocks()
+    assert gpu.allocated == [0]
+
+
+def test_an_interrupt_at_any_line_of_a_slow_path_loses_nothing(make_gpu):
+    package = str(Path(cupy_pools.__file__).parent)
+
+    def interrupted_at(line):
+        gpu = make_gpu()
+        pool, stream = gpu.pool(limit="8MiB", reserve="2MiB"), gpu.stream()
+        remaining = iter(range(line, -1, -1))
+
+        def trace(frame, event, argument):
+            if os.path.dirname(frame.f_code.co_filename) != package:
+                return None
+            if next(remaining, None) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            pointer = pool.malloc(5 * MIB)
+            with stream:
+                del pointer
+                pool.malloc(7 * MIB)
+            pool.trim()
+            return False
+        except KeyboardInterrupt:
+            pointer = None
+        finally:
+            sys.settrace(previous)
+        gc.collect(0)
+        pool.check()
+        assert (pool.used_bytes(), gpu.thread.mode) == (0, 0)
+        assert pool.malloc(8 * MIB).mem.size == gpu.allocated[0]
+        return True
+
+    lines = 0
+    while interrupted_at(lines):
+        lines += 1
+    assert lines > 100
+
+
+def test_a_forked_child_leaves_the_parents_gpu_alone(gpu):
+    pool, host = gpu.pool(), cupy_pools.HostMemoryPool()
+    with gpu.stream() as stream:
+        pointer, raw = pool.malloc(MIB), pool.allocate(MIB)
+    array = host.empty(10)
+    array[:] = 3
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            calls = gpu.calls.copy()
+            pool.deallocate(raw)
+            pool.free_all_blocks()
+            assert pool.stats().live_bytes == 0
+            with pytest.raises(RuntimeError, match="spawn"):
+                pool.malloc(1)
+            del pointer, pool, stream
+            gc.collect()
+            assert gpu.calls == calls
+            assert (array + host.empty(10, bool) * 0 == 3).all()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert pool.used_bytes() == 2 * MIB
