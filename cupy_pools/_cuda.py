@@ -5,11 +5,12 @@ from typing import Any
 
 import cupy
 from cupy.cuda import memory_hook, runtime
+from cupy_backends.cuda.stream import get_default_stream_ptr
 
 from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Event, Memory
 from cupy_pools._native import libcuda
 from cupy_pools._native.streams import Streams
-from cupy_pools._stream_watch import watch_streams
+from cupy_pools._native.stream_watch import watch_streams
 
 
 class CudaDriver:
@@ -28,6 +29,7 @@ class CudaDriver:
 
     def __init__(self) -> None:
         self._behind_legacy: dict[int, Any] = {}
+        self.null_is_per_thread = get_default_stream_ptr() == runtime.streamPerThread
         self.entry_points = {
             "current_stream": _exports(cupy.cuda.stream).get("get_current_stream"),
             "current_device": _exports(cupy.cuda.device).get("get_device_id"),

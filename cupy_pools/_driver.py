@@ -33,6 +33,8 @@ class Driver(Protocol):
     streams: Streams
     stream_type: type
     """Objects of this type own their stream, unless they wrap a foreign one."""
+    null_is_per_thread: bool
+    """Whether work goes to the thread's own stream while handle 0 is current."""
     entry_points: dict[str, object]
     """Optional capsules of C functions for the methods that every allocation calls."""
 

@@ -46,6 +46,8 @@ class Installation:
             last._cancel_report()
             _stack.pop()
             _hand_over()
+            if last.device is not None and last.device is not _installed_pool():
+                last.device._release_everywhere()  # the next pool could not flush it
 
     def _report_at_exit(self) -> None:
         if _stack[-1] is self:

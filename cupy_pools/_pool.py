@@ -3,8 +3,10 @@
 import itertools
 import math
 import numbers
+import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from cupy_pools._native import audit
@@ -57,6 +59,16 @@ class Pool(Front):
             pool.heap.limit = limit.resolve(source.capacity)
             self._pools.setdefault(device, pool)
         return self._pools[device]
+
+    def _release_everywhere(self) -> None:
+        for pool in self._used_pools().values():
+            pool.holds.reap_graphs()
+            pool.release()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # An array that outlives the pool keeps its books, and must not keep its cache.
+        if not is_finalizing():
+            self._release_everywhere()
 
     def _parse_request(self, size: object) -> int:
         return parse_size(size, "size", percent=False).nbytes

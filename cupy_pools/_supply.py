@@ -44,9 +44,15 @@ class Supply:
             raise self._out_of_memory(pool, request)
 
     def _take_reserve(self, heap: Heap, request: Request) -> bool:
-        reserve, self._reserve = self._reserve, 0
-        size = min(reserve, _aligned_room(heap))
-        return size > 0 and request.grow(size, RESERVE_TIER)
+        if not self._reserve or request.keeps_remainder:
+            return False
+        reserve, self._reserve = self._reserve, 0  # so that only one thread takes it
+        try:
+            size = min(reserve, _aligned_room(heap))
+            return size > 0 and request.grow(size, RESERVE_TIER)
+        except BaseException:
+            self._reserve = reserve
+            raise
 
     def _grow(self, heap: Heap, request: Request) -> bool:
         tier = SMALL_TIER if request.size < LARGE_REQUEST else LARGE_TIER
@@ -54,7 +60,8 @@ class Supply:
             step, step_tier = min(self._growth, _aligned_room(heap)), RESERVE_TIER
         else:
             step, step_tier = (_small_step(heap) if tier == SMALL_TIER else 0), tier
-        if step > request.size and request.grow(step, step_tier):
+        worthwhile = step > request.size and not request.keeps_remainder
+        if worthwhile and request.grow(step, step_tier):
             return True
         return request.grow(request.size, tier)
 

@@ -3,9 +3,17 @@ from libc.stdint cimport uint32_t, uintptr_t
 from .nodes cimport Arena, Bins, Block, Engine
 
 
+# A free block in `bins` of `size` to `ceiling` bytes, dropped before epoch `before`.
+cdef struct Search:
+    Bins* bins
+    size_t size
+    size_t ceiling
+    uint32_t before
+
+
 cdef int bin_of(size_t size) noexcept
-cdef Block* find(Engine* engine, Bins* bins, size_t size, size_t ceiling) noexcept
-cdef Block* find_overlooked(Engine* engine, Bins* bins, size_t size) noexcept
+cdef Block* find(Engine* engine, Search* search) noexcept
+cdef Block* find_overlooked(Engine* engine, Search* search) noexcept
 cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept
 cdef void give_back(Engine* engine, Block* block) noexcept
 cdef Block* add_segment(

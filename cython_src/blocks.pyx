@@ -61,38 +61,36 @@ cdef inline void unlist(Engine* engine, Block* block) noexcept:
     engine.free_blocks -= 1
 
 
-cdef inline Block* best_of(
-    Engine* engine, Block* block, size_t size, size_t probes
+cdef inline Block* best_in_bin(
+    Engine* engine, Search* search, int index, size_t probes
 ) noexcept:
+    cdef Block* block = search.bins.heads[index]
     cdef Block* best = NULL
     while block != NULL and probes:
         engine.steps += 1
-        if block.size == size:
-            return block
-        if block.size > size and (best == NULL or block.size < best.size):
-            best = block
+        if search.size <= block.size <= search.ceiling and block.epoch < search.before:
+            if block.size == search.size:
+                return block
+            if best == NULL or block.size < best.size:
+                best = block
         block = block.next
         probes -= 1
     return best
 
 
-cdef Block* find(Engine* engine, Bins* bins, size_t size, size_t ceiling) noexcept:
-    """Return a free block of `size` to `ceiling` bytes, or NULL, in bounded time."""
-    cdef int own = bin_of(size)
-    cdef Block* block = best_of(engine, bins.heads[own], size, PROBES)
-    cdef int larger
+cdef Block* find(Engine* engine, Search* search) noexcept:
+    """Return a block, or NULL, in bounded time."""
+    cdef int index = bin_of(search.size)
+    cdef Block* block = best_in_bin(engine, search, index, PROBES)
     if block != NULL:
         return block
-    larger = next_occupied_bin(bins, own)
-    if larger < 0:
-        return NULL
-    block = best_of(engine, bins.heads[larger], size, PROBES)
-    return block if block.size <= ceiling else NULL
+    index = next_occupied_bin(search.bins, index)
+    return NULL if index < 0 else best_in_bin(engine, search, index, PROBES)
 
 
-cdef Block* find_overlooked(Engine* engine, Bins* bins, size_t size) noexcept:
+cdef Block* find_overlooked(Engine* engine, Search* search) noexcept:
     """Search the whole of the request's own bin, of which `find` sees only the start."""
-    return best_of(engine, bins.heads[bin_of(size)], size, <size_t>-1)
+    return best_in_bin(engine, search, bin_of(search.size), <size_t>-1)
 
 
 cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept:

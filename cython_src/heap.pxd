@@ -15,7 +15,8 @@ cdef class Lane:
     # The rest is for the lane that a stream has within one capture.
     cdef Lane home
     cdef object graph  # None again once the graph is gone
-    cdef bint borrows  # whether it may take its home's free blocks
+    cdef unsigned int borrows_before  # it may take what its home dropped before this
+    cdef bint has_borrowed
     cdef object __weakref__
 
 

@@ -18,10 +18,18 @@ from operator import itemgetter
 cimport cython
 from cpython.pylifecycle cimport Py_IsInitialized
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport SIZE_MAX
+from libc.stdint cimport SIZE_MAX, UINT32_MAX, uint32_t
 
 from .blocks cimport (
-    add_segment, carve, find, find_overlooked, give_back, reassign, remove_segment, transfer
+    Search,
+    add_segment,
+    carve,
+    find,
+    find_overlooked,
+    give_back,
+    reassign,
+    remove_segment,
+    transfer,
 )
 from .nodes cimport (
     FREE,
@@ -31,7 +39,6 @@ from .nodes cimport (
     RESERVE,
     SLOT,
     SMALL,
-    Bins,
     free_chunks,
     push,
     stock_nodes,
@@ -48,6 +55,19 @@ cdef size_t LARGEST_SPLIT_RATIO = 8
 
 SMALL_TIER, LARGE_TIER, RESERVE_TIER = <int>SMALL, <int>LARGE, <int>RESERVE
 LARGE_REQUEST = <int>SMALLEST_LARGE
+
+
+cdef inline Search* plan(
+    Search* search, Arena* arena, int tier, size_t size, size_t ceiling, uint32_t before
+) noexcept:
+    """Write the searches of one arena, and return where the next arena's go."""
+    if arena.bins[tier].levels:
+        search[0] = Search(&arena.bins[tier], size, ceiling, before)
+        search += 1
+    if arena.bins[<int>RESERVE].levels:  # which is there to be split
+        search[0] = Search(&arena.bins[<int>RESERVE], size, SIZE_MAX, before)
+        search += 1
+    return search
 
 
 @cython.final
@@ -120,32 +140,29 @@ cdef class Heap:
         return 0
 
     cdef Block* cut(self, Lane lane, size_t size, int tier, size_t ceiling) noexcept:
-        cdef Arena* arenas[3]
-        cdef Bins* candidates[6]
-        cdef Arena* arena
+        cdef Search searches[6]
+        cdef Search* search = searches
         cdef Block* block = NULL
-        cdef int count = 0, i
-        arenas[0] = &lane.arena
-        arenas[1] = &lane.home.arena if lane.borrows else NULL
-        arenas[2] = &self.shared
-        for i in range(3):
-            arena = arenas[i]
-            if arena != NULL and arena.free_bytes >= size:
-                candidates[count] = &arena.bins[tier]
-                candidates[count + 1] = &arena.bins[<int>RESERVE]
-                count += 2
+        cdef int count, i
+        search = plan(search, &lane.arena, tier, size, ceiling, UINT32_MAX)
+        if lane.borrows_before:
+            search = plan(search, &lane.home.arena, tier, size, ceiling, lane.borrows_before)
+        count = plan(search, &self.shared, tier, size, ceiling, UINT32_MAX) - searches
         for i in range(count):
-            # The odd ones are reserves, which are there to be split.
-            block = find(&self.engine, candidates[i], size, SIZE_MAX if i % 2 else ceiling)
+            block = find(&self.engine, &searches[i])
             if block != NULL:
                 break
-        # The alternative is a driver call, so a full search is cheap by comparison.
-        for i in range(count if block == NULL else 0):
-            block = find_overlooked(&self.engine, candidates[i], size)
-            if block != NULL:
-                break
-        if block != NULL:
-            carve(&self.engine, block, size, &lane.arena)
+        else:
+            # The alternative is a driver call, so a full search is cheap by comparison.
+            for i in range(count):
+                block = find_overlooked(&self.engine, &searches[i])
+                if block != NULL:
+                    break
+            else:
+                return NULL
+        if lane.borrows_before and block.arena == &lane.home.arena:
+            lane.has_borrowed = True
+        carve(&self.engine, block, size, &lane.arena)
         return block
 
     cdef Block* take(self, Lane lane, size_t size) noexcept:
@@ -232,6 +249,8 @@ cdef class Heap:
             raise MemoryError("no host memory is left for the pool's own books")
         self.segments[segment] = None
         segment.first = add_segment(&self.engine, arena, address, size, tier)
+        if not self.source_is_idle:
+            segment.first.epoch = self.streams.epoch  # a barrier under way does not cover it
         self.reserved_bytes += size
         self.small_segment_bytes += size if tier == SMALL else 0
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)

@@ -63,7 +63,7 @@ cdef class Holds:
     cdef int watch(self, Graph graph, StreamState stream) except -1:
         """Start to watch a graph's lifetime. An unwatched one never gives blocks back."""
         if graph.lifetime is None:
-            graph.lifetime = self.streams.driver.graph_lifetime(stream.handle)
+            graph.lifetime = self.streams.lifetime_of(stream, graph.capture_id)
             # The graph's memory must outlive the pool object, if the user drops that.
             self.streams.graph_holders.add(self)
         return 0
@@ -76,10 +76,10 @@ cdef class Holds:
         lane = Lane(home.stream)
         lane.home = home
         lane.graph = graph
-        # A graph can be launched on any stream, so it may have the stream's free blocks
-        # only if no kernel queued before the capture is still using them.
-        lane.borrows = home.stream.quiet_capture == graph.capture_id
-        self.heap.add_lane(lane, lane)
+        # A graph can be launched on any stream, so it may have only those of the
+        # stream's free blocks that no kernel queued before the capture still uses.
+        lane.borrows_before = home.stream.settled_before
+        self.heap.add_lane(object(), lane)
         graph.lanes.append(lane)
         return lane
 
@@ -127,7 +127,15 @@ cdef class Holds:
         return 0
 
     cdef int record(self, Fence fence) except -1:
-        if fence.stream is not None and self.streams.can_record(fence.stream):
+        if fence.stream is None:
+            return 0
+        if self.streams.is_lost(fence.stream) and fence.stream.device == self.device:
+            # One fence for all of these, or each poll would take longer than the last.
+            self.seal(fence)
+            self.open_fence(None).claims.extend(fence.claims)
+            fence.claims.clear()
+            self.fences.pop(fence, None)
+        elif self.streams.can_record(fence.stream):
             self.seal(fence)
             event = self.streams.record(fence.stream)
             if event is not None:
@@ -163,11 +171,10 @@ cdef class Holds:
             lane.graph = None
             # Blocks that came from the shared arena have seen only the graph's launches,
             # and those are over. Any other block stays with its stream.
-            if heap.source_is_idle and not lane.borrows:
+            if heap.source_is_idle and not lane.has_borrowed:
                 transfer(&heap.engine, &lane.arena, &heap.shared, UINT32_MAX)
             else:
                 transfer(&heap.engine, &lane.arena, &lane.home.arena, UINT32_MAX)
-            lane.borrows = False
         while graph.claims:
             claim = graph.claims.pop()
             claim.graphs -= 1

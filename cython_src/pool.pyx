@@ -86,6 +86,11 @@ cdef class Request:
         self.steps = self.heap.engine.steps
         return block != NULL
 
+    @property
+    def keeps_remainder(self):
+        """Whether a graph would hold all of a new segment, not just the block."""
+        return self.lane.graph is not None and not self.heap.source_is_idle
+
     def take(self):
         return self.served_by(self.heap.take(self.lane, self.size))
 
@@ -107,6 +112,7 @@ cdef class DevicePool:
         self.device = device
         self.supply = supply
         self.protect_graphs = protect_graphs
+        streams.protects_graphs |= protect_graphs
         self.heap = Heap(streams, supply.source)
         self.holds = Holds(self.heap, device)
         self.marks = {}
@@ -145,7 +151,7 @@ cdef class DevicePool:
         cdef Fence fence
         cdef Graph graph
         if stream.unverified:
-            stream = self.streams.verify(stream)
+            stream = self.streams.verify(stream, current_stream(self.streams, self.device))
         if self.protect_graphs and is_capturing(self.streams, stream):
             graph = self.holds.graph_of(thread, stream)
             if graph is not None:
@@ -267,6 +273,11 @@ cdef class DevicePool:
     cdef int record_stream(self, Block* block, stream) except -1:
         cdef StreamState state = self.streams.identify_given(stream)
         cdef Graph graph
+        if state.unverified and state.device == self.streams.device():
+            state = self.streams.verify(state, stream)
+        if stream.ptr == 0 and self.streams.null_is_per_thread:
+            # As an argument, though not as the current stream, it is still the legacy one.
+            self.mark(block, self.streams.default_stream(self.streams.thread(), 0, state.device))
         if state is not (<Lane>block.arena.owner).stream:
             self.mark(block, state)
         if self.protect_graphs and is_capturing(self.streams, state):

@@ -41,7 +41,11 @@ cdef class StreamState:
     cdef bint in_capture  # whether it is on `Streams.capturing`
     cdef uint64_t capture_thread
     cdef uint32_t capture_epoch
-    cdef object quiet_capture  # the id of a capture that began on the idle stream
+    cdef object capture_id  # of the capture that `lifetime` watches
+    cdef object lifetime
+    cdef uint32_t settled_before  # no queued work touches what was dropped before this
+    cdef object checkpoint  # an event that will raise that to `checkpoint_epoch`
+    cdef uint32_t checkpoint_epoch
 
     cdef int bind(self, stream) except -1
 
@@ -61,6 +65,8 @@ cdef class Streams:
     cdef uint32_t epoch
     cdef list capturing
     cdef set graph_holders
+    cdef bint protects_graphs  # whether any pool does
+    cdef bint null_is_per_thread
     cdef int device_count
     cdef const unsigned int* forks
     cdef unsigned int forks_at_start
@@ -78,11 +84,14 @@ cdef class Streams:
     cdef int ensure_context(self, ThreadState thread) except -1
     cdef StreamState current(self, ThreadState thread, int device)
     cdef StreamState identify(self, ThreadState thread, stream, int device)
+    cdef StreamState default_stream(self, ThreadState thread, handle, int device)
     cdef StreamState identify_given(self, stream)
     cdef StreamState identify_handle(self, stream, handle, int device)
-    cdef StreamState verify(self, StreamState state)
+    cdef StreamState verify(self, StreamState state, stream)
     cdef int note_capture(self, ThreadState thread, StreamState state) except -1
+    cdef lifetime_of(self, StreamState state, capture_id)
     cdef list open_captures(self, int device)
+    cdef bint is_lost(self, StreamState state) except -1
     cdef bint can_record(self, StreamState state) except -1
     cdef record(self, StreamState state)
     cdef record_on_handle(self, StreamState state)

@@ -65,6 +65,10 @@ cdef class StreamState:
 cdef class ThreadState:
     """What is worth remembering about one Python thread."""
 
+    def __dealloc__(self):
+        for state in (self.default_streams or {}).values():
+            state.unbind()
+
 
 @cython.final
 cdef class Streams:
@@ -86,6 +90,7 @@ cdef class Streams:
             self.only_stream = StreamState(LEGACY, 0, 0)
             return
         self.device_count = driver.device_count()
+        self.null_is_per_thread = driver.null_is_per_thread
         self.stream_getter = <StreamGetter>entry_point(
             driver,
             "current_stream",
@@ -145,19 +150,24 @@ cdef class Streams:
     cdef StreamState identify(self, ThreadState thread, stream, int device):
         """Find a stream's state. Safe in a free: `verify` makes the driver calls."""
         cdef StreamState state
-        cdef dict by_device
         handle = stream.ptr
         if handle not in (0, LEGACY_HANDLE, PER_THREAD_HANDLE):
             return self.identify_handle(stream, handle, device)
+        if handle == 0 and self.null_is_per_thread:
+            handle = PER_THREAD_HANDLE
+        state = self.default_stream(thread, handle, device)
+        if state.wrapper != <void*>stream:
+            state.bind(stream)
+        return state
+
+    cdef StreamState default_stream(self, ThreadState thread, handle, int device):
         kind = PER_THREAD if handle == PER_THREAD_HANDLE else LEGACY
         by_device = thread.default_streams if kind == PER_THREAD else self.legacy_streams
-        state = by_device.get(device)
+        cdef StreamState state = by_device.get(device)
         if state is None:
             state = StreamState(kind, device, handle)
             state.owner = thread.id
             state = by_device.setdefault(device, state)
-        if state.wrapper != <void*>stream:
-            state.bind(stream)
         return state
 
     cdef StreamState identify_given(self, stream):
@@ -198,8 +208,8 @@ cdef class Streams:
         state.bind(stream)
         return state
 
-    cdef StreamState verify(self, StreamState state):
-        """Make the current stream safe to use its state's memory, or start a new state."""
+    cdef StreamState verify(self, StreamState state, stream):
+        """Make a living stream safe to use its state's memory, or start a new state."""
         if is_capturing(self, state):
             return state
         mode = self.relax()
@@ -210,7 +220,7 @@ cdef class Streams:
                     state.unbind()
                     state = StreamState(EXTERNAL, state.device, state.handle)
                     self.by_handle[state.device, state.handle] = state
-                    state.bind(current_stream(self, state.device))
+                    state.bind(stream)
                 state.stream_id = stream_id
             last_work = state.last_work
             if last_work is not None:
@@ -225,7 +235,7 @@ cdef class Streams:
         """Remember a capture, for arrays dropped while another stream is current."""
         # Destroying the stream is one way to abort a capture, so it must be free to die.
         state.held = None
-        if state.kind == OWNED and not state.in_capture:
+        if state.kind != EXTERNAL and not state.in_capture:
             self.capturing.append(state)
             self.epoch += 1
             state.in_capture = True
@@ -233,19 +243,34 @@ cdef class Streams:
             state.capture_epoch = self.epoch
         return 0
 
+    cdef lifetime_of(self, StreamState state, capture_id):
+        if state.lifetime is None or state.capture_id != capture_id:
+            state.lifetime = self.driver.graph_lifetime(state.handle)
+            state.capture_id = capture_id
+        return state.lifetime
+
     cdef list open_captures(self, int device):
         """Return (state, CuPy's object) for the noted streams that still capture."""
         cdef list found = []
         cdef StreamState state
         for state in self.capturing[:]:
             stream = <object>state.wrapper if state.wrapper != NULL else None
-            if stream is not None and state.kind == OWNED and is_capturing(self, state):
+            if stream is not None and state.kind == PER_THREAD:
+                if state.owner != current_thread_id:
+                    continue  # only its own thread can ask
+            if stream is not None and state.kind != EXTERNAL and is_capturing(self, state):
                 if state.device == device:
                     found.append((state, stream))
             elif state.in_capture:
                 state.in_capture = False
                 self.capturing.remove(state)
         return found
+
+    cdef bint is_lost(self, StreamState state) except -1:
+        """Whether no event can ever be recorded behind this stream."""
+        if state.kind == LEGACY or state.wrapper != NULL:
+            return False
+        return self.by_handle.get((state.device, state.handle)) is not state
 
     cdef bint can_record(self, StreamState state) except -1:
         """Whether the handle is certain to mean this stream, and it is not capturing."""
@@ -298,46 +323,3 @@ cdef class Streams:
             return function(*arguments)
         finally:
             self.restore(mode)
-
-    def before_destroy(self, stream):
-        """Record a dying stream's last work. See Note [Stream identity]."""
-        key = (stream.device_id, stream.ptr)
-        cdef StreamState state = self.by_handle.get(key)
-        if (
-            state is None
-            or state.kind != OWNED
-            or state.destroyed
-            or state.owner != <uintptr_t><void*>stream
-        ):
-            return
-        # Unless all goes well the state stays unlisted, and its memory awaits a barrier.
-        del self.by_handle[key]
-        state.unbind()
-        if is_inherited(self) or self.device() != state.device:
-            return
-        if is_capturing(self, state):
-            return
-        mode = self.relax()
-        try:
-            state.last_work = self.record_on_handle(state)
-        finally:
-            self.restore(mode)
-        if state.last_work is not None:
-            state.destroyed = True
-            self.by_handle[key] = state
-
-    def before_capture(self, stream):
-        """Return whether the stream is idle: once it captures, nobody may ask."""
-        cdef StreamState state = self.identify_given(stream)
-        if state.kind == LEGACY or state.kind == EXTERNAL or is_capturing(self, state):
-            return False
-        self.open_captures(state.device)  # forgets the stream's previous capture
-        if state.unverified:
-            self.verify(state)
-        return self.call_relaxed(self.driver.stream_is_idle, state.handle)
-
-    def capture_began(self, stream, bint was_idle):
-        cdef StreamState state = self.identify_given(stream)
-        self.note_capture(self.thread(), state)
-        if was_idle:
-            state.quiet_capture = self.driver.capture_id(state.handle)

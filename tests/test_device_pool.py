@@ -1,6 +1,5 @@
 """CuPy's pool methods, limits and running out of memory, on the simulated device."""
 
-import gc
 import pickle
 
 import cupy
@@ -208,8 +207,17 @@ def test_bad_options(options, message):
 def test_memory_goes_back_with_the_pool_and_its_last_array(gpu, no_automatic_gc):
     pool = gpu.pool()
     handle = pool.malloc(4 * MIB)
+    pool.malloc(GIB)
     del pool
-    gc.collect()
     assert gpu.allocated == [4 * MIB]
     del handle
     assert gpu.allocated == [0]
+
+
+def test_an_interrupted_reserve_is_taken_next_time(gpu):
+    pool = gpu.pool(reserve=GIB)
+    gpu.fail("malloc", error=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pool.malloc(1)
+    pool.malloc(1)
+    assert gpu.allocated == [GIB]

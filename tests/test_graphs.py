@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import cupy_pools
+from cupy_pools._native.audit import bookkeeping_bytes
 
 MIB = 1 << 20
 every_mode = pytest.mark.parametrize("mode", [0, 1, 2], ids=["global", "local", "relaxed"])
@@ -76,7 +77,7 @@ def test_a_captured_loop_neither_grows_nor_waits(gpu, use, stream, mode):
     for _ in range(100):
         state = use(pool, 4 * MIB)
         pool.stats()
-    assert set(gpu.calls) == {"is_capturing", "capture_id", "graph_lifetime", "malloc"}
+    assert set(gpu.calls) == {"is_capturing", "capture_id", "malloc"}
     assert (gpu.calls["malloc"], state.mem.size) == (2, 4 * MIB)
 
 
@@ -205,3 +206,56 @@ def test_a_graphs_memory_outlives_its_pool(gpu, use, stream):
     other = gpu.pool()
     other.malloc(MIB)
     assert gpu.allocated == [MIB]
+
+
+def test_a_capture_on_a_threads_default_stream_holds_what_is_dropped_beside_it(gpu):
+    pool = gpu.pool()
+    source = pool.malloc(MIB)
+    with gpu.ptds:
+        gpu.ptds.begin_capture()
+        pool.malloc(MIB)
+    del source
+    graph = gpu.ptds.end_capture()
+    assert (pool.stats().graph_bytes, graph.capture.destroyed) == (2 * MIB, False)
+
+
+def test_capturing_ahead_of_the_gpu_does_not_grow(gpu, use, stream):
+    pool = gpu.pool()
+    for _ in range(100):
+        gpu.enqueue(stream.timeline)
+        stream.begin_capture()
+        result = use(pool, 16 * MIB)
+        stream.end_capture().launch(stream)
+        stream.finish()
+        del result
+    assert pool.stats().reserved_bytes <= 3 * 16 * MIB
+
+
+def test_dead_graphs_leave_no_books_behind(gpu, stream):
+    pool, books = gpu.pool(), []
+    for count in (1, 200):
+        for _ in range(count):
+            stream.begin_capture()
+            pool.malloc(512)
+            stream.end_capture()
+        pool.free_all_blocks()
+        books.append(bookkeeping_bytes(pool._current()))
+    assert books[0] == books[1]
+
+
+def test_a_graph_holds_no_more_upstream_memory_than_it_uses(gpu, stream):
+    pool = gpu.pool(gpu.malloc, reserve="1GiB")
+    stream.begin_capture()
+    pool.malloc(512)
+    assert pool.stats().graph_bytes == 512
+
+
+def test_only_the_capturing_thread_attaches_to_the_graph(gpu):
+    pool, stream = gpu.pool(), gpu.stream()
+    inputs = [pool.malloc(MIB)]
+    stream.begin_capture()
+    gpu.fail("graph_lifetime")
+    thread = threading.Thread(target=inputs.clear)
+    thread.start()
+    thread.join()
+    assert (pool.stats().graph_bytes, gpu.calls["graph_lifetime"]) == (MIB, 1)

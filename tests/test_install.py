@@ -48,7 +48,9 @@ def test_install_and_uninstall(gpu):
         assert hooks_of_cupy() == (installed.device.malloc, installed.device)
         assert not gpu.calls
         array = cupy.empty(1000)
+        cupy.empty(MIB)
     assert hooks_of_cupy() == before
+    assert gpu.allocated[0] == 2 * MIB
     assert installed.device.used_bytes() == array.data.mem.size == 8192
     installed.uninstall()
     assert hooks_of_cupy() == before

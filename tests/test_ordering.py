@@ -60,9 +60,13 @@ class Programs(RuleBasedStateMachine):
     gpu_type = SimulatedGpu
     record_stream = staticmethod(cupy_pools.record_stream)
 
-    @initialize(limit=st.sampled_from([None, "12MiB"]), reserve=st.sampled_from([0, "12MiB"]))
-    def start(self, limit, reserve):
-        self.gpu = self.gpu_type(24 * MIB, devices=2)
+    @initialize(
+        limit=st.sampled_from([None, "12MiB"]),
+        reserve=st.sampled_from([0, "12MiB"]),
+        per_thread=st.sampled_from([False, False, True]),
+    )
+    def start(self, limit, reserve, per_thread):
+        self.gpu = self.gpu_type(24 * MIB, devices=2, per_thread_default=per_thread)
         self.pool = self.gpu.pool(limit=limit, reserve=reserve)
         self.worker = ThreadPoolExecutor(1)
         self.streams, self.live, self.graphs = {}, [], []
@@ -72,7 +76,7 @@ class Programs(RuleBasedStateMachine):
     def stream(self, place):
         _, device, name = place
         if name in ("null", "ptds"):
-            return getattr(self.gpu, name)
+            return self.gpu.ptds if self.gpu.null_is_per_thread else getattr(self.gpu, name)
         if (device, name) not in self.streams:
             with self.gpu.device(device):
                 stream = Stream(self.gpu) if name == "foreign" else self.gpu.stream()

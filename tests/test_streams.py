@@ -193,3 +193,53 @@ def test_record_stream_refuses_what_it_cannot_protect(gpu):
         cupy_pools.record_stream([], stream)
     with pytest.raises(TypeError, match="stream=7"):
         cupy_pools.record_stream(unowned, 7)
+
+
+def test_the_null_stream_is_per_thread_when_cupy_makes_it_so(make_gpu):
+    gpu = make_gpu(per_thread_default=True)
+    pool = gpu.pool()
+
+    def on_null():
+        with gpu.null:
+            return pool.malloc(MIB).ptr
+
+    assert on_null() == pool.malloc(MIB).ptr != in_thread(on_null)
+    pointer = pool.malloc(MIB)
+    cupy_pools.record_stream(pointer, gpu.null)
+    gpu.enqueue(gpu.null.timeline)
+    del pointer
+    assert pool.stats().waiting_bytes == MIB
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_streams_that_can_have_no_event_do_not_slow_later_calls(gpu, recorded):
+    pool, foreign = gpu.pool(), Stream(gpu)
+    for _ in range(300):
+        pointer = pool.malloc(MIB)
+        if recorded:
+            cupy_pools.record_stream(pointer, ExternalStream(gpu, foreign.ptr))
+        with gpu.null if recorded else ExternalStream(gpu, foreign.ptr):
+            del pointer
+    asked, ask = [], gpu.current_stream
+    gpu.current_stream = lambda device: asked.append(device) or ask(device)
+    assert pool.stats().waiting_bytes == 300 * MIB
+    assert len(asked) < 5
+
+
+def test_a_barrier_does_not_cover_upstream_memory_that_arrives_during_it(gpu, use):
+    upstream, first = gpu.pool(), gpu.stream()
+    pool, kept = gpu.pool(upstream.malloc), []
+    for stream in (gpu.null, first):
+        with stream:
+            pool.malloc(MIB)
+
+    def meanwhile(name):
+        if name == "barrier" and not kept:
+            with first:
+                use(upstream, 4 * MIB)
+                kept.append(pool.malloc(600_000 + MIB))
+                kept.append(pool.malloc(600_000))
+
+    gpu.on_call = meanwhile
+    pool._current().share()
+    assert use(pool, 600_000).ptr != kept[1].ptr + kept[1].mem.size

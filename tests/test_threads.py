@@ -162,7 +162,7 @@ def test_an_interrupt_at_any_line_of_a_slow_path_loses_nothing(make_gpu):
             pool.trim()
             return False
         except KeyboardInterrupt:
-            pointer = None
+            pointer = None  # noqa: F841
         finally:
             sys.settrace(previous)
         gc.collect(0)

@@ -12,7 +12,7 @@ from cupy_pools._device_pool import MemoryPool
 from cupy_pools._native.streams import Streams
 from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
-from cupy_pools._stream_watch import watch_streams
+from cupy_pools._native.stream_watch import watch_streams
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {"malloc", "free", "barrier", "event_done", "stream_is_idle"}
@@ -70,6 +70,7 @@ class SimulatedGpu:
         self.timelines: dict[int, Timeline] = {}
         self.null = objects.Stream(self, objects.LEGACY_HANDLE)
         self.ptds = objects.Stream(self, objects.PER_THREAD_HANDLE)
+        self.null_is_per_thread = per_thread_default
         self._default_stream = self.ptds if per_thread_default else self.null
         self._legacy = [Timeline(device, objects.LEGACY_HANDLE) for device in range(devices)]
         self.all_timelines = list(self._legacy)
@@ -102,7 +103,7 @@ class SimulatedGpu:
 
     def array(self, start: int, size: int) -> Array:
         """Describe memory just allocated on the current stream, for `touch`."""
-        timeline = self.active_stream(self.thread.device).timeline
+        timeline = self._active_timeline()
         thread_part = timeline.id if timeline.handle == objects.PER_THREAD_HANDLE else 0
         birth = None if timeline.capture is None else (timeline.capture, timeline)
         array = Array(
@@ -113,7 +114,7 @@ class SimulatedGpu:
 
     def touch(self, array: Array, *, announced: bool = True) -> None:
         """Queue, or capture, a kernel that uses the array on the current stream."""
-        timeline = self.active_stream(self.thread.device).timeline
+        timeline = self._active_timeline()
         if timeline.capture is not None:
             timeline.capture.arrays.append(array)
         else:
@@ -150,6 +151,12 @@ class SimulatedGpu:
     def active_stream(self, device: int) -> objects.ExternalStream:
         stack = self.stream_stack(device)
         return stack[-1] if stack else self._default_stream
+
+    def _active_timeline(self) -> Timeline:
+        stream = self.active_stream(self.thread.device)
+        return (
+            self.ptds if stream is self.null and self.null_is_per_thread else stream
+        ).timeline
 
     def timeline(self, handle: int, device: int | None = None) -> Timeline:
         device = self.thread.device if device is None else device

@@ -171,6 +171,20 @@ def test_side_streams_and_drops_outside_the_with_block(pool):
     assert all(values(sentinel) == {7} for sentinel in sentinels)
 
 
+def test_capturing_ahead_of_the_gpu_does_not_grow(pool, stream, slow_copy):
+    source = full(1)
+    for _ in range(8):
+        slow_copy(source, source)
+        stream.begin_capture()
+        result = source + 1
+        graph = stream.end_capture()
+        graph.launch()
+        assert values(result) == {2}
+        del graph, result
+        assert graph_bytes_fall_to_zero(pool)
+    assert pool.stats().reserved_bytes <= 4 * SIZE
+
+
 @pytest.mark.parametrize("ending", ["ended", "invalidated", "stream destroyed"])
 def test_an_aborted_capture_gives_its_memory_back(pool, ending):
     stream = cupy.cuda.Stream()
@@ -194,6 +208,7 @@ def test_an_aborted_capture_gives_its_memory_back(pool, ending):
 
 
 @every_mode
+@pytest.mark.filterwarnings("ignore:ExternalStream is deprecated")
 def test_other_threads_do_not_disturb_a_capture(pool, stream, mode):
     pool.set_limit(8 * SIZE)
     finished = []

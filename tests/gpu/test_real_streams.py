@@ -71,7 +71,8 @@ RACES = [
 ]
 
 
-@pytest.mark.parametrize("race", RACES)
+# Whether the third one bites depends on which handle the driver picks.
+@pytest.mark.parametrize("race", RACES[:2])
 def test_cupys_pool_corrupts(cupys_pool, slow_copy, race):
     assert not race(slow_copy, COUNT)
 
@@ -132,11 +133,13 @@ def test_the_barrier_works_on_a_full_card(pool, slow_copy):
     assert reader.done
 
 
-def test_a_new_stream_for_each_step_does_not_grow(pool):
+def test_a_recycled_handle_reuses_its_memory(pool):
+    handles = set()
     for _ in range(100):
         with stream():
-            full(1)
-    assert pool.stats().peak_reserved_bytes <= 3 * 4 * COUNT
+            handles.add(cupy.cuda.get_current_stream().ptr)
+            full(1, 1 << 20)
+    assert pool.stats().driver_allocations == len(handles)
 
 
 def test_a_foreign_stream_wrapped_again_and_again_does_not_grow(pool):
@@ -150,20 +153,22 @@ def test_a_foreign_stream_wrapped_again_and_again_does_not_grow(pool):
     assert pool.stats().driver_allocations == 1
 
 
-def test_per_thread_default_streams_are_distinct(pool, slow_copy):
+@pytest.mark.parametrize("name", ["ptds", "null"])
+def test_default_streams_of_two_threads(pool, slow_copy, name):
+    default = getattr(cupy.cuda.Stream, name)
     copy = full(0, 10_000)
     cupy.cuda.Device().synchronize()
 
     def on_own_default_stream(work):
         def run():
-            with cupy.cuda.Stream.ptds:
+            with default:
                 work()
 
         thread = threading.Thread(target=run)
         thread.start()
         thread.join()
 
-    with cupy.cuda.Stream.ptds:
+    with default:
         slow_copy(full(1, 10_000), copy)
     on_own_default_stream(lambda: full(2, 10_000))
     assert intact(copy)

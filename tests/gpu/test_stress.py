@@ -22,7 +22,7 @@ extern "C" __global__ void fill(int* block, int n, int pattern) {
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
         block[i] = pattern + i;
 }
-extern "C" __global__ void verify(const int* block, int n, int pattern, int* wrong, int cycles) {
+extern "C" __global__ void verify(int* block, int n, int pattern, int* wrong, int cycles) {
     long long start = clock64();
     while (clock64() - start < cycles) {}
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
