@@ -9,8 +9,9 @@ from cupy_backends.cuda.stream import get_default_stream_ptr
 
 from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Event, Memory
 from cupy_pools._native import libcuda
-from cupy_pools._native.streams import Streams
 from cupy_pools._native.stream_watch import watch_streams
+from cupy_pools._native.streams import Streams
+from cupy_pools._stream_table import find_stream_table
 
 
 class CudaDriver:
@@ -20,6 +21,7 @@ class CudaDriver:
     device_count = staticmethod(runtime.getDeviceCount)
     current_device = staticmethod(runtime.getDevice)
     current_stream = staticmethod(cupy.cuda.get_current_stream)
+    stream_table = staticmethod(find_stream_table)
     memory_hooks = staticmethod(memory_hook.get_memory_hooks)
     is_capturing = staticmethod(libcuda.is_capturing)
     capture_id = staticmethod(libcuda.capture_id)
@@ -31,7 +33,6 @@ class CudaDriver:
         self._behind_legacy: dict[int, Any] = {}
         self.null_is_per_thread = get_default_stream_ptr() == runtime.streamPerThread
         self.entry_points = {
-            "current_stream": _exports(cupy.cuda.stream).get("get_current_stream"),
             "current_device": _exports(cupy.cuda.device).get("get_device_id"),
             "is_capturing": _exports(libcuda).get("stream_is_capturing"),
         }

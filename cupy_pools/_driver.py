@@ -55,6 +55,9 @@ class Driver(Protocol):
     def current_stream(self, device: int) -> Any:
         """Return an object with `ptr` and `device_id`. In frees."""
 
+    def stream_table(self, device: int, count: int) -> list[Any] | None:
+        """Return a list that always holds this thread's current streams, if there is one."""
+
     def is_capturing(self, stream: int) -> bool:
         """Never fails. In frees."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from cupy_pools._native import audit
+from cupy_pools._native.counters import read_counters
 from cupy_pools._native.front import Front
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
@@ -141,7 +142,7 @@ class Pool(Front):
         if pool is None:
             return Stats(device)
         pool.holds.reap_graphs()
-        return Stats(pool.device if self._kind == "device" else None, **pool.counters())
+        return Stats(pool.device if self._kind == "device" else None, **read_counters(pool))
 
     def reset_peak(self) -> None:
         """Lower both peaks to the present live and reserved bytes."""

@@ -7,8 +7,10 @@ import gc
 import threading
 import time
 
+from cupy_pools._native.counters import read_counters
 from cupy_pools._native.heap import LARGE_REQUEST, LARGE_TIER, RESERVE_TIER, SMALL_TIER, Heap
-from cupy_pools._native.pool import DevicePool, Request
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.request import Request
 from cupy_pools._sizes import MIB, Size, format_size, round_up
 from cupy_pools._sources import Source
 
@@ -109,7 +111,7 @@ class Supply:
         return False
 
     def _out_of_memory(self, pool: DevicePool, request: Request) -> Exception:
-        counters = pool.counters()
+        counters = read_counters(pool)
         limit, graph_bytes = pool.heap.limit, pool.holds.graph_bytes()
         figures = {
             "requested": request.size,
@@ -121,11 +123,7 @@ class Supply:
         details += f", limit {format_size(limit) if limit else 'none'}."
         if graph_bytes:
             details += f"\nCUDA graphs hold {format_size(graph_bytes)} more."
-            if limit:
-                would_fit = pool.heap.live_bytes + request.size <= limit
-            else:
-                would_fit = pool.heap.live_bytes + request.size <= self.source.capacity()
-            if would_fit:
+            if pool.heap.live_bytes + request.size <= (limit or self.source.capacity()):
                 details += (
                     " Drop the graphs that you no longer launch, or pass "
                     "protect_graphs=False to let graphs share memory as on CuPy's pool."

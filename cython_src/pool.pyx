@@ -1,15 +1,13 @@
 """A pool on one device: the lane that serves a request, and where a dropped block goes."""
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
 from libc.stdint cimport UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
-from .blocks cimport largest_free
 from .holds cimport Fence, Graph
-from .nodes cimport ALIGNMENT, SLOT_CLASSES
-from .streams cimport (
-    LEGACY, OWNED, PER_THREAD, current_stream, current_thread_id, is_capturing
-)
+from .request cimport Request
+from .streams cimport LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
 
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const void*) nogil
@@ -28,6 +26,11 @@ cdef inline bint records_own_events(DevicePool pool, StreamState stream) noexcep
     return stream.kind != LEGACY and stream.kind != OWNED and len(pool.holds.open_fences)
 
 
+cdef void* ask_for_stream(DevicePool pool) except NULL:
+    stream = pool.streams.driver.current_stream(pool.device)
+    return <void*>stream  # borrowed: it lives while it is current
+
+
 cdef inline void* routine_lane(DevicePool pool) except? NULL:
     """Return the last call's lane if it is still current and nothing needs care.
 
@@ -35,18 +38,21 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
     """
     cdef void* lane = <void*>pool.heap.recent_lane
     cdef void* stream
+    cdef void* wrapper
     if pool.streams.driver is None:
         return NULL if lane == <void*>None else lane
-    wrapper = current_stream(pool.streams, pool.device)
-    if pool.heap.recent_lane is None:
+    if pool.streams.recent_thread.id != current_thread_id:
+        pool.streams.thread()
+    if pool.streams.recent_thread.stream_table is not None:
+        wrapper = PyList_GET_ITEM(pool.streams.recent_thread.stream_table, pool.device)
+    elif pool.streams.recent_thread.has_allocated:
+        wrapper = ask_for_stream(pool)
+    else:
+        return NULL
+    if pool.heap.recent_lane is None or pool.protect_graphs and len(pool.streams.capturing):
         return NULL
     stream = <void*>pool.heap.recent_lane.stream
-    if (
-        (<StreamState>stream).wrapper != <void*>wrapper
-        or pool.streams.recent_thread.id != current_thread_id
-        or not pool.streams.recent_thread.has_context
-        or (pool.protect_graphs and len(pool.streams.capturing))
-    ):
+    if (<StreamState>stream).wrapper != wrapper:
         return NULL
     lane = <void*>pool.heap.recent_lane
     if (<StreamState>stream).kind == LEGACY:
@@ -68,41 +74,6 @@ cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:
     pool.search_steps += steps
     pool.free_blocks_seen += pool.heap.engine.free_blocks
     pool.peak_live_bytes = max(pool.peak_live_bytes, pool.heap.live_bytes)
-
-
-@cython.final
-cdef class Request:
-    """An allocation that missed the cache, as the Python slow path sees it."""
-
-    cdef Heap heap
-    cdef Lane lane
-    cdef Block* block
-    cdef size_t steps
-    cdef bint grew
-    cdef readonly size_t size
-
-    cdef bint served_by(self, Block* block) noexcept:
-        self.block = block
-        self.steps = self.heap.engine.steps
-        return block != NULL
-
-    @property
-    def keeps_remainder(self):
-        """Whether a graph would hold all of a new segment, not just the block."""
-        return self.lane.graph is not None and not self.heap.source_is_idle
-
-    def take(self):
-        return self.served_by(self.heap.take(self.lane, self.size))
-
-    def take_from_tier(self, int tier):
-        return self.served_by(self.heap.take_from_tier(self.lane, self.size, tier))
-
-    def grow(self, size_t size, int tier):
-        """Add a segment, and take a block before any other thread can."""
-        if not self.heap.grow(self.lane, size, tier):
-            return False
-        self.grew = True
-        return self.take()
 
 
 @cython.final
@@ -133,8 +104,8 @@ cdef class DevicePool:
         cdef list graphs = []
         cdef Lane lane
         cdef Block* block
-        if not thread.has_context:
-            self.streams.ensure_context(thread)
+        if not thread.has_allocated:
+            self.streams.prepare(thread)
         lane = self.choose_lane(thread, self.streams.current(thread, self.device))
         if self.streams.capturing and self.protect_graphs and lane.graph is None:
             graphs = self.graphs_begun_by(thread)
@@ -151,7 +122,7 @@ cdef class DevicePool:
         cdef Fence fence
         cdef Graph graph
         if stream.unverified:
-            stream = self.streams.verify(stream, current_stream(self.streams, self.device))
+            stream = self.streams.verify(stream, self.streams.driver.current_stream(self.device))
         if self.protect_graphs and is_capturing(self.streams, stream):
             graph = self.holds.graph_of(thread, stream)
             if graph is not None:
@@ -277,7 +248,8 @@ cdef class DevicePool:
             state = self.streams.verify(state, stream)
         if stream.ptr == 0 and self.streams.null_is_per_thread:
             # As an argument, though not as the current stream, it is still the legacy one.
-            self.mark(block, self.streams.default_stream(self.streams.thread(), 0, state.device))
+            legacy = self.streams.default_stream(self.streams.thread(), 0, state.device)
+            self.mark(block, legacy)
         if state is not (<Lane>block.arena.owner).stream:
             self.mark(block, state)
         if self.protect_graphs and is_capturing(self.streams, state):
@@ -357,41 +329,3 @@ cdef class DevicePool:
     def reset_peak(self):
         self.peak_live_bytes = self.heap.live_bytes
         self.heap.peak_reserved_bytes = self.heap.reserved_bytes
-
-    def counters(self):
-        cdef Heap heap = self.heap
-        cdef size_t largest = largest_free(&heap.shared)
-        cdef size_t size_class
-        cdef Lane lane
-        for lane in heap.lanes.values():
-            if lane.graph is None:
-                largest = max(largest, largest_free(&lane.arena))
-                for size_class in range(SLOT_CLASSES):
-                    if lane.arena.slabs_with_room[size_class] != NULL:
-                        largest = max(largest, (size_class + 1) * ALIGNMENT)
-        searches = <double>max(self.allocations, <size_t>1)
-        return {
-            "limit_bytes": heap.limit,
-            "reserved_bytes": heap.reserved_bytes,
-            "peak_reserved_bytes": heap.peak_reserved_bytes,
-            "live_bytes": heap.live_bytes,
-            "peak_live_bytes": self.peak_live_bytes,
-            "free_bytes": self.free_bytes(),
-            "waiting_bytes": self.holds.waiting_bytes,
-            "graph_bytes": self.holds.graph_bytes(),
-            "largest_free_bytes": largest,
-            "live_blocks": heap.live_blocks,
-            "free_blocks": self.free_blocks(),
-            "segments": len(heap.segments),
-            "allocations": self.allocations,
-            "cache_hits": self.allocations - self.cache_misses,
-            "driver_allocations": heap.driver_allocations,
-            "driver_releases": heap.driver_releases,
-            "events": self.holds.events,
-            "barriers": self.holds.barriers,
-            "mean_free_list_length": self.free_blocks_seen / searches,
-            "mean_search_steps": self.search_steps / searches,
-            "slabs": heap.engine.slabs,
-            "slab_bytes": heap.engine.slab_bytes,
-            "slab_used_bytes": heap.engine.slab_taken_bytes,
-        }

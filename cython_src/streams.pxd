@@ -1,5 +1,4 @@
 cimport cython
-from cpython.object cimport PyObject
 from libc.stdint cimport intptr_t, uint32_t, uint64_t
 
 cdef extern from "Python.h":
@@ -8,12 +7,6 @@ cdef extern from "Python.h":
     Py_ssize_t PyDict_GET_SIZE(object)
 
 
-# How Cython passes the optional argument of CuPy's `get_current_stream(device_id)`.
-cdef struct DeviceArgument:
-    int given
-    int device
-
-ctypedef object (*StreamGetter)(int, DeviceArgument*)
 ctypedef int (*DeviceGetter)(int) except? -1
 ctypedef bint (*CaptureTest)(intptr_t) noexcept
 
@@ -54,7 +47,8 @@ cdef class StreamState:
 cdef class ThreadState:
     cdef uint64_t id
     cdef object hooks
-    cdef bint has_context
+    cdef bint has_allocated
+    cdef list stream_table  # the current stream of each device, if the driver has that
     cdef StreamState recent
     cdef dict default_streams
 
@@ -75,13 +69,12 @@ cdef class Streams:
     cdef dict by_handle
     cdef object local
     cdef ThreadState recent_thread
-    cdef StreamGetter stream_getter
     cdef DeviceGetter device_getter
     cdef CaptureTest capture_test
 
     cdef ThreadState thread(self)
     cpdef int device(self) except -1
-    cdef int ensure_context(self, ThreadState thread) except -1
+    cdef int prepare(self, ThreadState thread) except -1
     cdef StreamState current(self, ThreadState thread, int device)
     cdef StreamState identify(self, ThreadState thread, stream, int device)
     cdef StreamState default_stream(self, ThreadState thread, handle, int device)
@@ -108,13 +101,6 @@ cdef inline int has_hooks(Streams streams) except -1:
     if streams.recent_thread.id != current_thread_id:
         streams.thread()
     return PyDict_GET_SIZE(streams.recent_thread.hooks) != 0
-
-
-cdef inline current_stream(Streams streams, int device):
-    cdef DeviceArgument argument = DeviceArgument(1, device)
-    if streams.stream_getter != NULL:
-        return streams.stream_getter(0, &argument)
-    return streams.driver.current_stream(device)
 
 
 cdef inline int is_capturing(Streams streams, StreamState state) except -1:

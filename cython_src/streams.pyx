@@ -8,6 +8,7 @@ of its handle only if it can be made to wait for the old stream's last work. CuP
 lends memory between just these two streams, but without the wait.
 """
 
+import gc
 import threading
 import weakref
 
@@ -34,6 +35,11 @@ cdef void count_fork() noexcept nogil:
 # Python's own fork hooks run too late: after the arrays of other threads are freed.
 if pthread_atfork(NULL, NULL, count_fork) != 0:
     raise MemoryError
+
+
+def instances_of(type cls):
+    # Compiled, so that no other thread runs while its half-built objects are referred to.
+    return [candidate for candidate in gc.get_objects() if type(candidate) is cls]
 
 
 cdef void* entry_point(driver, str name, const char* signature) except? NULL:
@@ -91,12 +97,6 @@ cdef class Streams:
             return
         self.device_count = driver.device_count()
         self.null_is_per_thread = driver.null_is_per_thread
-        self.stream_getter = <StreamGetter>entry_point(
-            driver,
-            "current_stream",
-            "PyObject *(int __pyx_skip_dispatch, struct "
-            "__pyx_opt_args_4cupy_4cuda_6stream_get_current_stream *__pyx_optional_args)",
-        )
         self.device_getter = <DeviceGetter>entry_point(
             driver, "current_device", "int (int __pyx_skip_dispatch)"
         )
@@ -111,7 +111,7 @@ cdef class Streams:
             thread = ThreadState()
             thread.id = current_thread_id
             thread.default_streams = {}
-            thread.has_context = self.driver is None
+            thread.has_allocated = self.driver is None
             # CuPy never replaces a thread's dict of hooks, so one look-up is enough.
             thread.hooks = {} if self.driver is None else self.driver.memory_hooks()
             self.local.thread = thread
@@ -131,17 +131,18 @@ cdef class Streams:
             return self.device_getter(0)
         return self.driver.current_device()
 
-    cdef int ensure_context(self, ThreadState thread) except -1:
+    cdef int prepare(self, ThreadState thread) except -1:
         # On a cache hit no runtime call would give a new thread its context.
         self.call_relaxed(self.driver.ensure_context)
-        thread.has_context = True
+        thread.stream_table = self.driver.stream_table(self.device(), self.device_count)
+        thread.has_allocated = True
         return 0
 
     cdef StreamState current(self, ThreadState thread, int device):
         cdef StreamState state = self.only_stream
         if state is not None:
             return state
-        stream = current_stream(self, device)
+        stream = self.driver.current_stream(device)
         state = thread.recent
         if state is None or state.wrapper != <void*>stream or state.device != device:
             state = thread.recent = self.identify(thread, stream, device)
@@ -280,7 +281,7 @@ cdef class Streams:
             if state.owner != current_thread_id:
                 return False
         elif state.kind == EXTERNAL:
-            stream = current_stream(self, state.device)
+            stream = self.driver.current_stream(state.device)
             if state.unverified or state.wrapper != <void*>stream:
                 return False
         elif state.wrapper == NULL:

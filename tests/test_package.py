@@ -1,7 +1,13 @@
+import ctypes
+import itertools
 import shutil
+import sys
 from pathlib import Path
 
+import pytest
+
 import cupy_pools
+from cupy_pools._native import pool as engine
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -39,3 +45,19 @@ def test_host_pools_need_no_cupy(python):
 def test_nothing_is_public_by_accident():
     public = [name for name in dir(cupy_pools) if not name.startswith("_")]
     assert public == sorted(cupy_pools.__all__)
+
+
+def test_the_interpreter_is_told_that_the_engine_needs_the_gil():
+    if sys.version_info < (3, 13):
+        pytest.skip("modules declare this from Python 3.13 on")
+
+    class Slot(ctypes.Structure):
+        _fields_ = (("id", ctypes.c_int), ("value", ctypes.c_size_t))
+
+    definition_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
+    definition = definition_of(("PyModule_GetDef", ctypes.pythonapi))(engine)
+    m_slots = definition + object.__basicsize__ + 7 * ctypes.sizeof(ctypes.c_void_p)
+    slots = ctypes.POINTER(Slot).from_address(m_slots)
+    declared = itertools.takewhile(lambda slot: slot.id, slots)
+    py_mod_gil, gil_used = 4, 0
+    assert {slot.id: slot.value for slot in declared}.get(py_mod_gil, gil_used) == gil_used

@@ -3,6 +3,8 @@ from typing import Any, TypeVar, final
 
 _R = TypeVar("_R")
 
+def instances_of(cls: type[_R]) -> list[_R]: ...
+
 @final
 class Streams:
     def __new__(cls, driver: Any) -> Streams: ...

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cupy_pools._device_pool import MemoryPool
+from cupy_pools._native.stream_watch import watch_streams
 from cupy_pools._native.streams import Streams
 from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
-from cupy_pools._native.stream_watch import watch_streams
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {"malloc", "free", "barrier", "event_done", "stream_is_idle"}
@@ -233,6 +233,9 @@ class SimulatedGpu:
 
     def current_stream(self, device: int) -> objects.ExternalStream:
         return self.active_stream(device)
+
+    def stream_table(self, device: int, count: int) -> None:
+        return None
 
     def is_capturing(self, stream: int) -> bool:
         self.calls["is_capturing"] += 1

@@ -37,6 +37,8 @@ def test_results_match_numpy(pool, name):
 def test_the_fast_handles_are_in_use(pool):
     assert _layout.find_mismatch() is None
     assert type(cupy.empty(1).data.mem).__module__.endswith("cupy_handles")
+    driver = pool._current().streams.driver
+    assert driver.stream_table(driver.current_device(), driver.device_count()) is not None
 
 
 def test_the_portable_handles_work(pool):

@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class Request:
+    size: int
+    keeps_remainder: bool
+    def take(self) -> bool: ...
+    def take_from_tier(self, tier: int) -> bool: ...
+    def grow(self, size: int, tier: int) -> bool: ...

@@ -1,0 +1,16 @@
+cimport cython
+
+from .heap cimport Heap, Lane
+from .nodes cimport Block
+
+
+@cython.final
+cdef class Request:
+    cdef Heap heap
+    cdef Lane lane
+    cdef Block* block
+    cdef size_t steps
+    cdef bint grew
+    cdef readonly size_t size
+
+    cdef bint served_by(self, Block* block) noexcept
