@@ -7,7 +7,8 @@ from cupy_backends.cuda.api import runtime
 answer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)
 stand_ins = {"getDevice": answer(lambda _: 1), "getDeviceCount": answer(lambda _: 2)}
 for name, function in stand_ins.items():
-    ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(runtime.__pyx_capi__[name]), function)
+    capsule = ctypes.py_object(runtime.__pyx_capi__[name])
+    ctypes.pythonapi.PyCapsule_SetPointer(capsule, function)
 import cupy
 from cupy_pools._stream_table import find_stream_table
 """

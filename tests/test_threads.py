@@ -86,9 +86,9 @@ def test_threads_under_a_tight_limit_never_fail_while_their_data_fits(gpu):
 
     def work(seed):
         generator = random.Random(seed)
-        with gpu.stream():
-            for _ in range(60):
-                pool.malloc(generator.randint(4, 10) * MIB)
+        for stream in [gpu.stream() for _ in range(4)] * 15:
+            with stream:
+                pool.malloc(generator.randint(6, 10) * MIB)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
