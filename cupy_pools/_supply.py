@@ -148,8 +148,8 @@ def _activity(heap: Heap) -> tuple[int, int, int]:
 
 def _outwait_driver_calls(heap: Heap, deadline: float) -> None:
     """Wait for the segments that other threads are acquiring or releasing right now."""
-    calls = heap.calls_in_flight.copy()
-    if threading.get_ident() in calls.values():
+    calls = list(heap.calls_in_flight)
+    if any(thread == threading.get_ident() for _, thread in calls):
         return  # a finalizer or hook is allocating in the middle of our own call
-    while not calls.keys().isdisjoint(heap.calls_in_flight) and time.monotonic() < deadline:
+    while not heap.calls_in_flight.isdisjoint(calls) and time.monotonic() < deadline:
         time.sleep(_NAP)

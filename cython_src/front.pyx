@@ -38,7 +38,9 @@ cdef class Front:
 
     def _used_pools(self):
         """Return this process's pools by device. Makes no driver call."""
-        return {} if self._is_inherited() else self._pools.copy()
+        if self._is_inherited():
+            return {}
+        return {pool.device: pool for pool in list(self._pools.values())}
 
     def allocate(self, nbytes):
         """allocate(nbytes) -> int

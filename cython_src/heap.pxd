@@ -41,7 +41,7 @@ cdef class Heap:
     cdef Lane recent_lane
     cdef size_t lanes_to_sweep_at
     cdef readonly size_t lanes_made
-    cdef readonly dict calls_in_flight
+    cdef readonly set calls_in_flight  # of (segment, thread)
     cdef size_t bytes_in_flight
     cdef public size_t limit
     cdef readonly size_t reserved_bytes

@@ -8,7 +8,8 @@ that is new, or was dropped before a barrier. Any lane may take from it.
 Note [Calling out]
 Any Python call or new container can run finalizers or switch threads, and so re-enter
 the heap. Lists and counters are consistent at each such point, and no free block's
-pointer is kept across one.
+pointer is kept across one. Snapshots are taken with `list(x)`: before Python 3.12,
+`x.copy()` and `x[:]` can collect garbage after they have read the length.
 """
 
 import threading
@@ -94,7 +95,7 @@ cdef class Heap:
         self.source_is_idle = source.is_idle
         self.segments = {}
         self.lanes = {}
-        self.calls_in_flight = {}
+        self.calls_in_flight = set()
 
     def __dealloc__(self):
         free_chunks(&self.engine)
@@ -233,9 +234,10 @@ cdef class Heap:
         cdef size_t address
         segment.streams = self.streams
         segment.size = size
+        call = (segment, threading.get_ident())
         if size > self.room():
             return False
-        self.calls_in_flight[segment] = threading.get_ident()
+        self.calls_in_flight.add(call)
         self.bytes_in_flight += size
         try:
             segment.memory = self.source.acquire(size)
@@ -244,7 +246,7 @@ cdef class Heap:
             address = segment.memory.ptr
         finally:
             self.bytes_in_flight -= size
-            del self.calls_in_flight[segment]
+            self.calls_in_flight.remove(call)
         if not stock_nodes(&self.engine):
             raise MemoryError("no host memory is left for the pool's own books")
         self.segments[segment] = None
@@ -297,10 +299,11 @@ cdef class Heap:
         for _, segment in sorted(idle, key=itemgetter(0), reverse=True):
             if released >= wanted:
                 break
+            call = (segment, threading.get_ident())
             # Each release lets other threads run, which may take or release the rest.
             if segment.first == NULL or not self.is_idle(segment, only, before):
                 continue
-            self.calls_in_flight[segment] = threading.get_ident()
+            self.calls_in_flight.add(call)
             del self.segments[segment]
             self.small_segment_bytes -= segment.size if segment.first.tier == SMALL else 0
             remove_segment(&self.engine, segment.first)
@@ -310,7 +313,7 @@ cdef class Heap:
             segment.memory = None
             self.bytes_in_flight -= segment.size
             self.driver_releases += 1
-            del self.calls_in_flight[segment]
+            self.calls_in_flight.remove(call)
             released += segment.size
         self.sweep_lanes()
         return released

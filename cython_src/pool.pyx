@@ -122,7 +122,8 @@ cdef class DevicePool:
         cdef Fence fence
         cdef Graph graph
         if stream.unverified:
-            stream = self.streams.verify(stream, self.streams.driver.current_stream(self.device))
+            wrapper = self.streams.driver.current_stream(self.device)
+            stream = self.streams.verify(stream, wrapper)
         if self.protect_graphs and is_capturing(self.streams, stream):
             graph = self.holds.graph_of(thread, stream)
             if graph is not None:

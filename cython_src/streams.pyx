@@ -254,7 +254,7 @@ cdef class Streams:
         """Return (state, CuPy's object) for the noted streams that still capture."""
         cdef list found = []
         cdef StreamState state
-        for state in self.capturing[:]:
+        for state in list(self.capturing):
             stream = <object>state.wrapper if state.wrapper != NULL else None
             if stream is not None and state.kind == PER_THREAD:
                 if state.owner != current_thread_id:

@@ -1,13 +1,10 @@
-import ctypes
-import itertools
 import shutil
-import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 import cupy_pools
-from cupy_pools._native import pool as engine
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -47,17 +44,9 @@ def test_nothing_is_public_by_accident():
     assert public == sorted(cupy_pools.__all__)
 
 
-def test_the_interpreter_is_told_that_the_engine_needs_the_gil():
-    if sys.version_info < (3, 13):
-        pytest.skip("modules declare this from Python 3.13 on")
-
-    class Slot(ctypes.Structure):
-        _fields_ = (("id", ctypes.c_int), ("value", ctypes.c_size_t))
-
-    definition_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
-    definition = definition_of(("PyModule_GetDef", ctypes.pythonapi))(engine)
-    m_slots = definition + object.__basicsize__ + 7 * ctypes.sizeof(ctypes.c_void_p)
-    slots = ctypes.POINTER(Slot).from_address(m_slots)
-    declared = itertools.takewhile(lambda slot: slot.id, slots)
-    py_mod_gil, gil_used = 4, 0
-    assert {slot.id: slot.value for slot in declared}.get(py_mod_gil, gil_used) == gil_used
+@pytest.mark.skipif(
+    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free-threaded Python"
+)
+def test_importing_turns_the_gil_on(python):
+    result = python(code="import sys, cupy_pools; print(sys._is_gil_enabled())")
+    assert result.stdout == "True\n"

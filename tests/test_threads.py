@@ -39,18 +39,18 @@ def test_eight_threads_swap_blocks_while_a_ninth_flushes(
     gpu = make_gpu(devices=2, per_thread_default=per_thread_default)
     gpu.on_call = lambda name: time.sleep(0)  # a real driver call releases the GIL
     pool = gpu.pool(limit="2GiB")
-    shared, spans, lock, done = [None] * 8, {}, threading.RLock(), threading.Event()
+    shared, spans, lock, done = [None] * 8, set(), threading.RLock(), threading.Event()
 
     class Owner:
         def __init__(self, size):
             self.pointer = pool.malloc(size)
-            start, end = self.pointer.ptr, self.pointer.ptr + size
+            start, end = self.span = self.pointer.ptr, self.pointer.ptr + size
             with lock:
-                assert all(end <= a or b <= start for a, b in spans.copy().items())
-                spans[start] = end
+                assert all(end <= a or b <= start for a, b in list(spans))
+                spans.add(self.span)
 
         def __del__(self):
-            spans.pop(self.pointer.ptr)
+            spans.discard(self.span)
 
     def work(seed):
         generator = random.Random(seed)
@@ -77,7 +77,7 @@ def test_eight_threads_swap_blocks_while_a_ninth_flushes(
     for device in range(2):
         with gpu.device(device):
             pool.free_all_blocks()
-    assert gpu.allocated == [0, 0]
+    assert gpu.allocated == [0, 0], (pool.stats(0), pool.stats(1))
 
 
 def test_threads_under_a_tight_limit_never_fail_while_their_data_fits(gpu):

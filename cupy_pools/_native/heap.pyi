@@ -8,7 +8,7 @@ LARGE_REQUEST: int
 @final
 class Heap:
     limit: int
-    calls_in_flight: dict[object, int]
+    calls_in_flight: set[tuple[object, int]]
     reserved_bytes: int
     small_segment_bytes: int
     live_bytes: int

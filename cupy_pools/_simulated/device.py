@@ -38,13 +38,15 @@ class Allocation:
 
 
 class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        self.device = 0
-        self.mode = objects.GLOBAL_MODE
-        self.has_context = False
-        self.hooks: dict[str, Any] = {}
-        self.stacks: dict[int, list[objects.ExternalStream]] = collections.defaultdict(list)
-        self.timelines: dict[int, Timeline] = {}
+    """It has no `__init__`, in the middle of which a finalizer's free could arrive."""
+
+    device = 0
+    mode = objects.GLOBAL_MODE
+    has_context = False
+
+    def table(self, name: str) -> dict[Any, Any]:
+        table: dict[Any, Any] = vars(self).setdefault(name, {})
+        return table
 
 
 class SimulatedGpu:
@@ -146,7 +148,8 @@ class SimulatedGpu:
         self.on_call(name)
 
     def stream_stack(self, device: int) -> list[objects.ExternalStream]:
-        return self.thread.stacks[device]
+        stacks: dict[int, list[objects.ExternalStream]] = self.thread.table("stacks")
+        return stacks.setdefault(device, [])
 
     def active_stream(self, device: int) -> objects.ExternalStream:
         stack = self.stream_stack(device)
@@ -163,10 +166,10 @@ class SimulatedGpu:
         if handle == objects.LEGACY_HANDLE:
             return self._legacy[device]
         if handle == objects.PER_THREAD_HANDLE:
-            if device not in self.thread.timelines:
-                self.thread.timelines[device] = Timeline(device, handle)
-                self.all_timelines.append(self.thread.timelines[device])
-            return self.thread.timelines[device]
+            own: dict[int, Timeline] = self.thread.table("timelines")
+            if device not in own:
+                self.all_timelines.append(own.setdefault(device, Timeline(device, handle)))
+            return own[device]
         if handle not in self.timelines:
             self.violations.append(f"stream {handle} was used after it was destroyed")
             return Timeline(device, handle)
@@ -229,7 +232,7 @@ class SimulatedGpu:
         self.call("barrier")  # last, so that `on_call` acts as a thread that runs meanwhile
 
     def memory_hooks(self) -> dict[str, Any]:
-        return self.thread.hooks
+        return self.thread.table("hooks")
 
     def current_stream(self, device: int) -> objects.ExternalStream:
         return self.active_stream(device)

@@ -10,12 +10,12 @@ _ids = itertools.count(1)
 
 
 def merge(into: Clock, other: Clock) -> None:
-    for stream, tick in list(other.items()):
-        into[stream] = max(into.get(stream, 0), tick)
+    for stream in list(other):
+        into[stream] = max(into.get(stream, 0), other[stream])
 
 
 def covers(clock: Clock, other: Clock) -> bool:
-    return all(clock.get(stream, 0) >= tick for stream, tick in list(other.items()))
+    return all(clock.get(stream, 0) >= other[stream] for stream in list(other))
 
 
 @dataclass(eq=False)
