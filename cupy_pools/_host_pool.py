@@ -42,6 +42,10 @@ class HostMemoryPool(Pool, HostFront):
     def _make_source(self, streams: Streams, device: int) -> HostSource:
         return HostSource()
 
+    def free_all_blocks(self, stream: Any = None) -> None:
+        """Release the segments in which nothing lives. Host memory belongs to no stream."""
+        super().free_all_blocks()
+
     def empty(
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
     ) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Puts a pool in the place of CuPy's, and takes it out again."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from cupy_pools._device_pool import MemoryPool, import_cupy
@@ -39,6 +40,7 @@ class Installation:
         cupy = import_cupy()
         while self in _stack:
             last = _stack[-1]
+            final_report = current_report()
             if last.device is not None:
                 cupy.cuda.set_allocator(last._old_allocator)
                 cupy._default_memory_pool = last._old_pool  # type: ignore[attr-defined]
@@ -46,6 +48,8 @@ class Installation:
             last._cancel_report()
             _stack.pop()
             _hand_over()
+            if isinstance(last._destination, Path):  # a file was asked for, so it is owed
+                deliver(final_report, last._destination)
             if last.device is not None and last.device is not _installed_pool():
                 last.device._release_everywhere()  # the next pool could not flush it
 
@@ -101,7 +105,7 @@ def install(
 
 
 def uninstall() -> None:
-    """Give CuPy back its own allocator and default pool, and cancel the report at exit."""
+    """Give CuPy back its own allocator and default pool. Nothing is printed at exit."""
     if _stack:
         _stack[0].uninstall()
 

@@ -3,6 +3,7 @@ import errno
 import gc
 import os
 import resource
+import sys
 import threading
 
 import numpy as np
@@ -173,3 +174,21 @@ def test_mmap_errors_carry_their_errno():
     with pytest.raises(OSError, match="mmap of 0 bytes") as caught:
         system.Mapping(0)
     assert caught.value.errno == errno.EINVAL
+
+
+def test_a_failing_munmap_is_reported_and_leaves_the_books_in_order(pool, monkeypatch):
+    errors = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda info: errors.append(info.exc_value))
+    address, mseal = pool.malloc(MIB).ptr, 462
+    arguments = map(ctypes.c_size_t, (mseal, address, MIB, 0))
+    if ctypes.CDLL(None).syscall(*arguments) != 0:
+        pytest.skip("needs mseal (Linux 6.10) to make munmap fail")
+    pool.free_all_blocks()
+    assert [(error.errno, "munmap" in str(error)) for error in errors] == [(errno.EPERM, True)]
+    assert pool.total_bytes() == 0
+
+
+def test_host_memory_belongs_to_no_stream(pool, gpu):
+    pool.malloc(1)
+    pool.free_all_blocks(gpu.stream())
+    assert pool.total_bytes() == 0

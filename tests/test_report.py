@@ -66,6 +66,11 @@ def test_a_path_is_fixed_at_install(python, tmp_path):
     assert (result.stderr, (tmp_path / "report.txt").read_text()) == ("", TEXT)
 
 
+def test_a_report_for_a_file_is_written_at_uninstall(python, tmp_path):
+    result = python(code=job("report='report.txt'", "cupy_pools.uninstall()"))
+    assert (result.stderr, (tmp_path / "report.txt").read_text()) == ("", TEXT)
+
+
 def test_json(python, tmp_path):
     python(code=job(), CUPY_POOLS_REPORT="report.json")
     document = json.loads((tmp_path / "report.json").read_text())
