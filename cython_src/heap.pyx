@@ -10,6 +10,9 @@ Any Python call or new container can run finalizers or switch threads, and so re
 the heap. Lists and counters are consistent at each such point, and no free block's
 pointer is kept across one. Snapshots are taken with `list(x)`: before Python 3.12,
 `x.copy()` and `x[:]` can collect garbage after they have read the length.
+
+Overwriting an attribute can call out too. Cython up to 3.3.0 finalises the old value
+while the attribute still points to it, so a local `_displaced` keeps it alive until then.
 """
 
 import threading
@@ -106,6 +109,7 @@ cdef class Heap:
             lane = self.lanes.get(stream)
             if lane is None:
                 lane = self.add_lane(stream, Lane(stream))
+            _displaced = self.recent_lane
             self.recent_lane = lane
         return lane
 
@@ -310,7 +314,9 @@ cdef class Heap:
             segment.first = NULL
             self.reserved_bytes -= segment.size
             self.bytes_in_flight += segment.size
+            _displaced = segment.memory
             segment.memory = None
+            _displaced = None
             self.bytes_in_flight -= segment.size
             self.driver_releases += 1
             self.calls_in_flight.remove(call)

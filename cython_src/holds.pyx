@@ -115,9 +115,9 @@ cdef class Holds:
             fence = Fence(stream)
             self.fences[fence] = None
             self.open_fences[stream] = fence
-            if stream is not None and stream.kind == OWNED and stream.wrapper != NULL:
-                if not stream.in_capture:
-                    stream.held = <object>stream.wrapper
+            if stream is not None and stream.kind == OWNED and not stream.in_capture:
+                if stream.held is None:
+                    stream.held = stream.living_wrapper()
         return fence
 
     cdef int seal(self, Fence fence) except -1:
@@ -138,7 +138,7 @@ cdef class Holds:
         elif self.streams.can_record(fence.stream):
             self.seal(fence)
             event = self.streams.record(fence.stream)
-            if event is not None:
+            if event is not None and fence.event is None:  # another thread may have won
                 fence.event = event
                 self.events += 1
         return 0
@@ -151,7 +151,7 @@ cdef class Holds:
             self.settle(claim)
         self.fences.pop(fence, None)
         if fence.stream is not None and fence.stream not in self.open_fences:
-            fence.stream.held = None
+            fence.stream.let_go()
         return 0
 
     cdef void settle(self, Claim claim) noexcept:

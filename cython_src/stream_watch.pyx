@@ -37,7 +37,7 @@ cdef int record_last_work(Streams streams, stream) except -1:
         return 0
     mode = streams.relax()
     try:
-        state.last_work = streams.record_on_handle(state)
+        state.set_last_work(streams.record_on_handle(state))
     finally:
         streams.restore(mode)
     if state.last_work is not None:
@@ -61,16 +61,15 @@ cdef int settle(Streams streams, stream) except -1:
             streams.verify(state, stream)
         if streams.driver.stream_is_idle(state.handle):
             state.settled_before = epoch
-            state.checkpoint = None
+            state.set_checkpoint(None, 0)
             return 0
         # A program that captures ahead of the GPU never has an idle stream, but an
         # event from one capture's start will have passed by a later one's.
         if state.checkpoint is not None and state.checkpoint.done:
             state.settled_before = state.checkpoint_epoch
-            state.checkpoint = None
+            state.set_checkpoint(None, 0)
         if state.checkpoint is None:
-            state.checkpoint = streams.record_on_handle(state)
-            state.checkpoint_epoch = epoch
+            state.set_checkpoint(streams.record_on_handle(state), epoch)
     finally:
         streams.restore(mode)
     return 0

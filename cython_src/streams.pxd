@@ -41,6 +41,10 @@ cdef class StreamState:
     cdef uint32_t checkpoint_epoch
 
     cdef int bind(self, stream) except -1
+    cdef living_wrapper(self)
+    cdef void let_go(self) noexcept
+    cdef void set_last_work(self, event) noexcept
+    cdef void set_checkpoint(self, event, uint32_t epoch) noexcept
 
 
 @cython.final

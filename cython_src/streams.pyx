@@ -66,6 +66,25 @@ cdef class StreamState:
         self.wrapper = NULL
         self.wrapper_ref = None
 
+    cdef living_wrapper(self):
+        # `wrapper` is only for comparing: it is cleared a moment after the object's death.
+        return None if self.wrapper_ref is None else self.wrapper_ref()
+
+    # For `_displaced`, see Note [Calling out].
+
+    cdef void let_go(self) noexcept:
+        _displaced = self.held
+        self.held = None
+
+    cdef void set_last_work(self, event) noexcept:
+        _displaced = self.last_work
+        self.last_work = event
+
+    cdef void set_checkpoint(self, event, uint32_t epoch) noexcept:
+        _displaced = self.checkpoint
+        self.checkpoint = event
+        self.checkpoint_epoch = epoch
+
 
 @cython.final
 cdef class ThreadState:
@@ -115,7 +134,11 @@ cdef class Streams:
             # CuPy never replaces a thread's dict of hooks, so one look-up is enough.
             thread.hooks = {} if self.driver is None else self.driver.memory_hooks()
             self.local.thread = thread
-        self.recent_thread = thread
+        # The last thread's streams may die here, and let other threads in.
+        while self.recent_thread is not thread:
+            _displaced = self.recent_thread
+            self.recent_thread = thread
+            _displaced = None
         return thread
 
     cpdef int device(self) except -1:
@@ -145,7 +168,9 @@ cdef class Streams:
         stream = self.driver.current_stream(device)
         state = thread.recent
         if state is None or state.wrapper != <void*>stream or state.device != device:
-            state = thread.recent = self.identify(thread, stream, device)
+            state = self.identify(thread, stream, device)
+            _displaced = thread.recent
+            thread.recent = state
         return state
 
     cdef StreamState identify(self, ThreadState thread, stream, int device):
@@ -226,7 +251,7 @@ cdef class Streams:
             last_work = state.last_work
             if last_work is not None:
                 self.driver.wait_event(state.handle, last_work)
-                state.last_work = None
+                state.set_last_work(None)
             state.unverified = False
         finally:
             self.restore(mode)
@@ -235,7 +260,7 @@ cdef class Streams:
     cdef int note_capture(self, ThreadState thread, StreamState state) except -1:
         """Remember a capture, for arrays dropped while another stream is current."""
         # Destroying the stream is one way to abort a capture, so it must be free to die.
-        state.held = None
+        state.let_go()
         if state.kind != EXTERNAL and not state.in_capture:
             self.capturing.append(state)
             self.epoch += 1
@@ -255,7 +280,7 @@ cdef class Streams:
         cdef list found = []
         cdef StreamState state
         for state in list(self.capturing):
-            stream = <object>state.wrapper if state.wrapper != NULL else None
+            stream = state.living_wrapper()
             if stream is not None and state.kind == PER_THREAD:
                 if state.owner != current_thread_id:
                     continue  # only its own thread can ask
@@ -290,14 +315,16 @@ cdef class Streams:
 
     cdef record(self, StreamState state):
         """Return an event behind all of the stream's work, or None if none can be had."""
-        _alive = <object>state.wrapper if state.wrapper != NULL else None
+        alive = state.living_wrapper()  # keeps the handle valid until this returns
         if not self.can_record(state):
             return None
         if state.kind == LEGACY:
             return self.driver.record_legacy_event(state.device)
         if state.destroyed:
             return state.last_work
-        state.held = None
+        if state.kind == OWNED and alive is None:
+            return None
+        state.let_go()
         return self.record_on_handle(state)
 
     cdef record_on_handle(self, StreamState state):

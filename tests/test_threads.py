@@ -38,6 +38,7 @@ def test_eight_threads_swap_blocks_while_a_ninth_flushes(
 ):
     gpu = make_gpu(devices=2, per_thread_default=per_thread_default)
     gpu.on_call = lambda name: time.sleep(0)  # a real driver call releases the GIL
+    gpu.on_destroy = lambda: time.sleep(0)
     pool = gpu.pool(limit="2GiB")
     shared, spans, lock, done = [None] * 8, set(), threading.RLock(), threading.Event()
 
@@ -135,6 +136,42 @@ def test_a_finalizer_may_use_the_pool_inside_any_driver_call(gpu, call):
     victims.clear()
     pool.free_all_blocks()
     assert gpu.allocated == [0]
+
+
+def test_several_callers_may_record_the_same_event(gpu):
+    pool, reader = gpu.pool(), gpu.stream()
+    pointer = pool.malloc(MIB)
+    with reader:
+        gpu.touch(gpu.array(pointer.ptr, MIB))
+        del pointer
+    visits = iter(range(10))
+    gpu.on_call = lambda name: name == "record_event" and next(visits) < 2 and pool.stats()
+    gpu.on_destroy = pool.stats
+    assert pool.stats().waiting_bytes == MIB
+    assert gpu.calls["record_event"] == 3
+
+
+def test_the_pool_may_be_used_while_it_lets_go_of_a_stream_or_an_event(gpu):
+    pool, seen = gpu.pool(), []
+
+    def elsewhere():
+        with ThreadPoolExecutor(1) as thread:
+            seen.append(thread.submit(lambda: pool.malloc(MIB).ptr).result())
+        pool.stats()
+
+    gpu.on_destroy = elsewhere
+    for _ in range(3):
+        pointer = pool.malloc(MIB)
+        with gpu.stream() as stream:
+            gpu.enqueue(stream.timeline)
+            stream.begin_capture()
+            stream.end_capture()
+            pool.malloc(MIB)
+            del pointer
+        del stream
+        pool.free_all_blocks()
+    gpu.on_destroy = lambda: None
+    assert len(seen) >= 6
 
 
 def test_an_interrupt_at_any_line_of_a_slow_path_loses_nothing(make_gpu):

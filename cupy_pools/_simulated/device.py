@@ -56,6 +56,7 @@ class SimulatedGpu:
         violations: Every break of CUDA's rules, and all memory reused without order.
         calls: How often each driver call has been made.
         on_call: Runs before each driver call. It may raise, or use the pool.
+        on_destroy: Runs as an event or stream dies, when CuPy lets other threads run.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class SimulatedGpu:
         self.violations: list[str] = []
         self.calls: collections.Counter[str] = collections.Counter()
         self.on_call: Callable[[str], object] = lambda name: None
+        self.on_destroy: Callable[[], object] = lambda: None
         self.checker = OrderChecker(self.violations)
         self.thread = _ThreadState()
         self.completed: Clock = {}

@@ -81,6 +81,7 @@ class Stream(ExternalStream):
             if self.timeline.capture is not None:
                 self.end_capture()
             del self.gpu.timelines[self.ptr]
+            self.gpu.on_destroy()
 
 
 class Graph:
@@ -105,10 +106,19 @@ class Event:
         self._gpu = gpu
         self.clock = dict(clock)
         self._captured = captured
+        self._destroyed = False
+
+    def __del__(self) -> None:
+        if self._destroyed:
+            self._gpu.violations.append("an event was destroyed twice")
+        self._destroyed = True
+        self._gpu.on_destroy()
 
     @property
     def done(self) -> bool:
         self._gpu.call("event_done")
+        if self._destroyed:
+            self._gpu.violations.append("an event was queried after it was destroyed")
         if self._captured:
             self._gpu.violations.append("an event that is part of a capture was queried")
         return self._gpu.observe(self.clock)
