@@ -20,6 +20,7 @@ _SIZE_HELP = {
     "limit": "the most to reserve on each GPU, such as 20GiB or 90%%",
     "reserve": "one segment to take at the first allocation",
     "growth": "the size of further segments",
+    "max-idle": "the most idle memory to keep; or auto (the default) or none",
 }
 
 
@@ -75,7 +76,7 @@ def _export_options(arguments: argparse.Namespace) -> None:
     for option, parse in POOL_OPTIONS.items():
         text = getattr(arguments, option)
         if text is not None:
-            parse(text, f"--{option}")
+            parse(text, "--" + option.replace("_", "-"))
             os.environ[variable_for(option)] = text
     if arguments.report is not None:
         destination = choose_destination(arguments.report, "--report")

@@ -18,6 +18,7 @@ class CudaDriver:
     """Implements `Driver`. What frees call is compiled code, with no Python in between."""
 
     stream_type: type = cupy.cuda.Stream
+    granularity = 2 << 20
     device_count = staticmethod(runtime.getDeviceCount)
     current_device = staticmethod(runtime.getDevice)
     current_stream = staticmethod(cupy.cuda.get_current_stream)
@@ -28,6 +29,11 @@ class CudaDriver:
     graph_lifetime = staticmethod(libcuda.GraphLifetime)
     swap_capture_mode = staticmethod(libcuda.swap_capture_mode)
     stream_id = staticmethod(libcuda.stream_id)
+    pci_bus_id = staticmethod(runtime.deviceGetPCIBusId)
+    host_register = staticmethod(runtime.hostRegister)
+    host_unregister = staticmethod(runtime.hostUnregister)
+    host_alloc = staticmethod(runtime.hostAlloc)
+    free_host = staticmethod(runtime.freeHost)
 
     def __init__(self) -> None:
         self._behind_legacy: dict[int, Any] = {}
@@ -65,6 +71,10 @@ class CudaDriver:
                 runtime.freeHost(runtime.hostAlloc(1, 0))
             else:
                 runtime.free(address)
+
+    def active_devices(self) -> list[int]:
+        current = [runtime.getDevice()] if libcuda.has_context() else []
+        return sorted({*current, *filter(libcuda.is_active, range(self.device_count()))})
 
     def stream_is_idle(self, stream: int) -> bool:
         return bool(runtime.streamQuery(stream) == 0)

@@ -37,6 +37,8 @@ class MemoryPool(Pool, CupyFront):
         limit: The most to reserve on each device. Default: `CUPY_GPU_MEMORY_LIMIT`.
         reserve: One segment, for requests of all sizes, taken at the first allocation.
         growth: The size of further such segments. Default: as much as is asked for.
+        max_idle: The most idle memory to keep. "auto" keeps the pool under twice the live
+            peak for as long as releasing is harmless; None releases only under pressure.
         protect_graphs: Whether memory that a CUDA graph uses is kept for that graph.
     """
 
@@ -51,6 +53,7 @@ class MemoryPool(Pool, CupyFront):
         limit: SizeLike | None = None,
         reserve: SizeLike = 0,
         growth: SizeLike | None = None,
+        max_idle: SizeLike | None = "auto",
         protect_graphs: bool = True,
     ) -> None:
         if allocator is not None and not callable(allocator):
@@ -70,7 +73,7 @@ class MemoryPool(Pool, CupyFront):
         self._flushes: list[Callable[[], object]] = []
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
-        super().__init__(limit, reserve, growth)
+        super().__init__(limit, reserve, growth, max_idle)
 
     def _connect(self) -> Streams:
         if self._driver is not None:

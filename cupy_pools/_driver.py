@@ -35,6 +35,8 @@ class Driver(Protocol):
     """Objects of this type own their stream, unless they wrap a foreign one."""
     null_is_per_thread: bool
     """Whether work goes to the thread's own stream while handle 0 is current."""
+    granularity: int
+    """What `malloc` really takes for a request above half of this is a multiple of it."""
     entry_points: dict[str, object]
     """Optional capsules of C functions for the methods that every allocation calls."""
 
@@ -49,6 +51,14 @@ class Driver(Protocol):
     def barrier(self, device: int) -> None:
         """Wait for all work on a device, without disturbing any capture."""
 
+    def active_devices(self) -> list[int]:
+        """Return the devices on which this process has a context."""
+
+    def pci_bus_id(self, device: int) -> str: ...
+    def host_register(self, address: int, nbytes: int, flags: int) -> None: ...
+    def host_unregister(self, address: int) -> None: ...
+    def host_alloc(self, nbytes: int, flags: int) -> int: ...
+    def free_host(self, address: int) -> None: ...
     def memory_hooks(self) -> dict[str, Any]:
         """Return this thread's live dict of hooks. In frees."""
 

@@ -33,8 +33,9 @@ class HostMemoryPool(Pool, HostFront):
         limit: SizeLike | None = None,
         reserve: SizeLike = 0,
         growth: SizeLike | None = None,
+        max_idle: SizeLike | None = "auto",
     ) -> None:
-        super().__init__(limit, reserve, growth)
+        super().__init__(limit, reserve, growth, max_idle)
 
     def _connect(self) -> Streams:
         return Streams(None)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Collection
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from cupy_pools._sizes import Size, parse_size
 
@@ -14,6 +14,7 @@ R = TypeVar("R")
 
 PREFIX = "CUPY_POOLS_"
 REPORT_VARIABLE = PREFIX + "REPORT"
+TRACE_VARIABLE = PREFIX + "TRACE"
 
 _SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -42,10 +43,26 @@ def parse_growth(value: object, name: str) -> Size:
     return growth
 
 
-POOL_OPTIONS: dict[str, Callable[[str, str], Size | bool]] = {
+MaxIdle = Size | Literal["auto"] | None
+
+
+def parse_max_idle(value: object, name: str) -> MaxIdle:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if value is None or word == "none":
+        return None
+    if word == "auto":
+        return "auto"
+    try:
+        return parse_size(value, name)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{error}; or 'auto' or None") from None
+
+
+POOL_OPTIONS: dict[str, Callable[[str, str], object]] = {
     "limit": parse_size,
     "reserve": parse_size,
     "growth": parse_growth,
+    "max_idle": parse_max_idle,
     "protect_graphs": parse_switch,
 }
 
@@ -61,7 +78,7 @@ def cupys_limit() -> Size:
 
 def options_from_environment() -> dict[str, Any]:
     """Return `MemoryPool`'s keywords. An empty variable counts as unset."""
-    known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE]
+    known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE, TRACE_VARIABLE]
     for variable, text in os.environ.items():
         if variable.upper().startswith(PREFIX) and variable not in known:
             raise ValueError(_unknown("variable", variable, text, known))

@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+import os
 import sys
 import warnings
 import weakref
@@ -13,8 +14,10 @@ from cupy_pools._native import audit
 from cupy_pools._native.counters import read_counters
 from cupy_pools._native.front import Front
 from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.snapshots import live_blocks
 from cupy_pools._native.streams import Streams
-from cupy_pools._options import parse_growth
+from cupy_pools._observer import Observer
+from cupy_pools._options import parse_growth, parse_max_idle
 from cupy_pools._sizes import Size, SizeLike, parse_size
 from cupy_pools._sources import Source
 from cupy_pools._stats import Stats
@@ -22,6 +25,16 @@ from cupy_pools._supply import Supply
 
 _living: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
+
+# Open MPI, MPICH and its relatives, PMIx, Cray's PALS and Slurm.
+_LAUNCHER_VARIABLES = (
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PALS_RANKID",
+    "SLURM_PROCID",
+)
 
 
 def living_pools() -> "list[Pool]":
@@ -37,11 +50,18 @@ class Pool(Front):
     _protect_graphs = False
 
     def __init__(
-        self, limit: SizeLike | None, reserve: SizeLike, growth: SizeLike | None
+        self,
+        limit: SizeLike | None,
+        reserve: SizeLike,
+        growth: SizeLike | None,
+        max_idle: SizeLike | None,
     ) -> None:
         self._limit = None if limit is None else parse_size(limit, "limit")
         self._reserve = parse_size(reserve, "reserve")
         self._growth = Size() if growth is None else parse_growth(growth, "growth")
+        self._max_idle = parse_max_idle(max_idle, "max_idle")
+        self._under_mpi = any(variable in os.environ for variable in _LAUNCHER_VARIABLES)
+        self._observers: list[Observer] = []
         self._devices_with_own_limit: set[int] = set()
         _living[next(_serial_numbers)] = self
 
@@ -55,7 +75,7 @@ class Pool(Front):
         if device not in self._pools:
             source = self._make_source(streams, device)
             supply = Supply(source, self._reserve, self._growth)
-            pool = DevicePool(streams, device, supply, self._protect_graphs)
+            pool = DevicePool(streams, device, supply, self._protect_graphs, self._observers)
             limit = self._default_limit() if self._limit is None else self._limit
             pool.heap.limit = limit.resolve(source.capacity)
             self._pools.setdefault(device, pool)
@@ -70,6 +90,29 @@ class Pool(Front):
         # An array that outlives the pool keeps its books, and must not keep its cache.
         if not is_finalizing():
             self._release_everywhere()
+
+    def _observe(self, observer: Observer) -> None:
+        self._observers.append(observer)
+
+    def _ignore(self, observer: Observer) -> None:
+        self._observers.remove(observer)
+
+    def _live_blocks(self) -> list[tuple[int, int, int, int]]:
+        """Return the device, address, size and stream of each, oldest first."""
+        return [
+            (device, *block)
+            for device, pool in sorted(self._used_pools().items())
+            for block in live_blocks(pool)
+        ]
+
+    def _release(self, keep: Size, stream: Any = None) -> int:
+        pool = self._in_use()
+        if pool is None:
+            return 0
+        nbytes = keep.resolve(pool.supply.source.capacity)
+        for observer in list(self._observers):
+            observer.trimmed(pool.device, nbytes)
+        return pool.release(nbytes, stream)
 
     def _parse_request(self, size: object) -> int:
         return parse_size(size, "size", percent=False).nbytes
@@ -104,9 +147,7 @@ class Pool(Front):
 
     def free_all_blocks(self, stream: Any = None) -> None:
         """Release the segments in which nothing lives: all, or those of one stream."""
-        pool = self._in_use()
-        if pool is not None:
-            pool.release(0, stream)
+        self._release(Size(), stream)
 
     def free_all_free(self) -> None:
         """Deprecated, as in CuPy: use `free_all_blocks`."""
@@ -117,9 +158,7 @@ class Pool(Front):
 
     def trim(self, keep: SizeLike = 0) -> int:
         """Release idle segments until at most `keep` bytes are free. Return the bytes."""
-        size = parse_size(keep, "keep")
-        pool = self._in_use()
-        return 0 if pool is None else pool.release(size.resolve(pool.supply.source.capacity))
+        return self._release(parse_size(keep, "keep"))
 
     def set_limit(
         self, size: SizeLike | float | None = None, fraction: float | None = None

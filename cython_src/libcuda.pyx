@@ -7,8 +7,12 @@ no Python code may run, and so that the pool works beside any build of CuPy.
 from libc.stdint cimport intptr_t, uint64_t
 from libc.stdlib cimport malloc
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+from posix.unistd cimport getpid
 
 cimport cython
+
+cdef extern from "<dlfcn.h>":
+    int RTLD_NOLOAD
 
 cdef extern from *:
     """
@@ -32,6 +36,9 @@ ctypedef void (*Destructor)(void*) noexcept nogil
 
 cdef struct Functions:
     int (*get_context)(void**) noexcept nogil
+    int (*context_device)(int*) noexcept nogil
+    int (*context_state)(int, unsigned*, int*) noexcept nogil
+    int (*bus_id)(char*, int, int) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
     int (*capture_info)(void*, int*, uint64_t*, void**, void*, void*) noexcept nogil
     int (*exchange_mode)(int*) noexcept nogil
@@ -42,6 +49,7 @@ cdef struct Functions:
     int (*error_name)(int, const char**) noexcept nogil
 
 cdef Functions cu
+cdef int context_pid = 0  # the process in which a context has been seen
 
 
 cdef int bind(void* library, const char* name, void* function) except -1:
@@ -60,6 +68,9 @@ def load():
     if library == NULL:
         raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
     bind(library, "cuCtxGetCurrent", &cu.get_context)
+    bind(library, "cuCtxGetDevice", &cu.context_device)
+    bind(library, "cuDevicePrimaryCtxGetState", &cu.context_state)
+    bind(library, "cuDeviceGetPCIBusId", &cu.bus_id)
     bind(library, "cuStreamIsCapturing", &cu.is_capturing)
     bind(library, "cuStreamGetCaptureInfo_v2", &cu.capture_info)
     bind(library, "cuThreadExchangeStreamCaptureMode", &cu.exchange_mode)
@@ -81,6 +92,37 @@ cdef int check(int status, str call) except -1:
 def has_context():
     cdef void* context = NULL
     return cu.get_context(&context) == 0 and context != NULL
+
+
+def is_active(int device):
+    """Return whether the runtime has a context on the device, without making one."""
+    cdef unsigned flags = 0
+    cdef int active = 0
+    cdef int status
+    with nogil:
+        status = cu.context_state(device, &flags, &active)
+    check(status, "cuDevicePrimaryCtxGetState")
+    return active != 0
+
+
+def context_device():
+    """Return this thread's device, or -1 if it has no context. Never starts CUDA."""
+    global context_pid
+    cdef int device = -1
+    if cu.error_name == NULL:
+        if dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) == NULL:
+            return -1
+        load()
+    if context_pid not in (0, getpid()) or cu.context_device(&device) != 0:
+        return -1
+    context_pid = getpid()
+    return device
+
+
+def pci_bus_id(int device):
+    cdef char text[32]
+    check(cu.bus_id(text, sizeof(text), device), "cuDeviceGetPCIBusId")
+    return text.decode()
 
 
 cdef api bint stream_is_capturing(intptr_t stream) noexcept:

@@ -17,6 +17,7 @@ cdef class DevicePool:
     cdef readonly object supply
     cdef readonly Streams streams
     cdef bint protect_graphs
+    cdef list observers
     cdef dict marks
     cdef AddressTable raw_blocks
     cdef size_t peak_live_bytes
@@ -30,6 +31,7 @@ cdef class DevicePool:
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream)
     cdef list graphs_begun_by(self, ThreadState thread)
     cdef Block* refill(self, Lane lane, size_t size) except NULL
+    cdef int announce(self, Block* block, Lane lane) except -1
     cdef int free(self, Block* block) except -1
     cdef int free_with_care(self, Block* block) except -1
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)

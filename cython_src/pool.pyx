@@ -39,6 +39,8 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
     cdef void* lane = <void*>pool.heap.recent_lane
     cdef void* stream
     cdef void* wrapper
+    if len(pool.observers):
+        return NULL
     if pool.streams.driver is None:
         return NULL if lane == <void*>None else lane
     if pool.streams.recent_thread.id != current_thread_id:
@@ -78,7 +80,10 @@ cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:
 
 @cython.final
 cdef class DevicePool:
-    def __cinit__(self, Streams streams, int device, supply, bint protect_graphs):
+    def __cinit__(
+        self, Streams streams, int device, supply, bint protect_graphs, list observers
+    ):
+        self.observers = observers
         self.streams = streams
         self.device = device
         self.supply = supply
@@ -116,6 +121,7 @@ cdef class DevicePool:
             count_allocation(self, self.heap.engine.steps)
         for graph in graphs:
             self.mark(block, graph)
+        self.announce(block, lane)
         return block
 
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream):
@@ -160,14 +166,29 @@ cdef class DevicePool:
         request.size = size
         try:
             self.streams.call_relaxed(self.supply.fill, self, request)
-        except BaseException:
+        except BaseException as error:
             if request.block != NULL:
                 self.heap.retire(request.block)
                 self.heap.put_back(request.block)
+            if isinstance(error, MemoryError):
+                for observer in list(self.observers):
+                    observer.refused(self.device, size, lane.stream.number)
             raise
         self.cache_misses += request.grew
         count_allocation(self, request.steps)
         return request.block
+
+    cdef int announce(self, Block* block, Lane lane) except -1:
+        if len(self.observers):
+            try:
+                for observer in list(self.observers):
+                    observer.allocated(
+                        self.device, block.address, block.size, lane.stream.number
+                    )
+            except BaseException:
+                self.free(block)
+                raise
+        return 0
 
     cdef int free(self, Block* block) except -1:
         """Take a block back. Never waits, records an event or releases a segment."""
@@ -185,10 +206,14 @@ cdef class DevicePool:
 
     cdef int free_with_care(self, Block* block) except -1:
         cdef ThreadState thread
+        cdef StreamState stream
         cdef list users
         try:
             thread = self.streams.thread()
-            users = self.other_users(thread, self.streams.current(thread, self.device), block)
+            stream = self.streams.current(thread, self.device)
+            for observer in list(self.observers):
+                observer.dropped(self.device, block.address, stream.number)
+            users = self.other_users(thread, stream, block)
         except BaseException:
             # Nobody knows who uses the block, so it waits for everything that might.
             self.marks.pop(block.address, None)

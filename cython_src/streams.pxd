@@ -22,6 +22,7 @@ cdef enum StreamKind:
 cdef class StreamState:
     cdef StreamKind kind
     cdef int device
+    cdef size_t number  # for observers
     cdef intptr_t handle
     cdef void* wrapper  # CuPy's object, borrowed; NULL once it is gone
     cdef object wrapper_ref

@@ -25,6 +25,7 @@ cdef enum:
     RELAXED_MODE = 2
 
 cdef unsigned int forks = 0
+cdef size_t streams_numbered = 0
 
 
 cdef void count_fork() noexcept nogil:
@@ -53,6 +54,10 @@ cdef void* entry_point(driver, str name, const char* signature) except? NULL:
 @cython.final
 cdef class StreamState:
     def __cinit__(self, StreamKind kind, int device, intptr_t handle):
+        global streams_numbered
+        if kind != LEGACY:
+            streams_numbered += 1
+            self.number = streams_numbered
         self.kind = kind
         self.device = device
         self.handle = handle

@@ -3,6 +3,7 @@ from typing import Any, final
 from cupy_pools._native.heap import Heap
 from cupy_pools._native.holds import Holds
 from cupy_pools._native.streams import Streams
+from cupy_pools._observer import Observer
 from cupy_pools._supply import Supply
 
 @final
@@ -13,7 +14,12 @@ class DevicePool:
     supply: Supply
     streams: Streams
     def __new__(
-        cls, streams: Streams, device: int, supply: Supply, protect_graphs: bool
+        cls,
+        streams: Streams,
+        device: int,
+        supply: Supply,
+        protect_graphs: bool,
+        observers: list[Observer],
     ) -> DevicePool: ...
     def poll(self) -> None: ...
     def share(self) -> None: ...

@@ -11,11 +11,17 @@ from typing import Any
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._native.stream_watch import watch_streams
 from cupy_pools._native.streams import Streams
+from cupy_pools._native.system import Mapping
 from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
+from cupy_pools._simulated.pool import RawPool
+from cupy_pools._sizes import round_up
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
-_UNSAFE_CALLS = {"malloc", "free", "barrier", "event_done", "stream_is_idle"}
+_UNSAFE_CALLS = {
+    *("malloc", "free", "barrier", "event_done", "stream_is_idle"),
+    *("host_register", "host_unregister", "host_alloc", "free_host"),
+}
 
 
 class SimulatedFault(RuntimeError):
@@ -28,10 +34,10 @@ class Allocation:
         self._device = device
         self.ptr = ptr
         self.size = size
-        gpu.allocated[device] += size
+        gpu.allocated[device] += gpu.footprint(size)
 
     def __del__(self) -> None:
-        self._gpu.allocated[self._device] -= self.size
+        self._gpu.allocated[self._device] -= self._gpu.footprint(self.size)
         self._gpu.checker.check_release(self.ptr, self.ptr + self.size)
         self._gpu.finish_device(self._device)
         self._gpu.call("free")
@@ -54,15 +60,25 @@ class SimulatedGpu:
 
     Attributes:
         violations: Every break of CUDA's rules, and all memory reused without order.
+        allocated: The bytes taken on each device.
+        registered: The size of each pinned range of host memory, by its address.
         calls: How often each driver call has been made.
         on_call: Runs before each driver call. It may raise, or use the pool.
         on_destroy: Runs as an event or stream dies, when CuPy lets other threads run.
     """
 
     def __init__(
-        self, capacity: int = 1 << 34, devices: int = 1, *, per_thread_default: bool = False
+        self,
+        capacity: int = 1 << 34,
+        devices: int = 1,
+        *,
+        per_thread_default: bool = False,
+        granularity: int = 512,
     ) -> None:
         self.capacity = capacity
+        self.granularity = granularity
+        self.registered: dict[int, int] = {}
+        self._host_allocations: dict[int, Mapping] = {}
         self.allocated = [0] * devices
         self.violations: list[str] = []
         self.calls: collections.Counter[str] = collections.Counter()
@@ -92,6 +108,9 @@ class SimulatedGpu:
         pool = MemoryPool(*args, **options)
         pool._driver = self
         return pool
+
+    def raw_pool(self, **options: Any) -> RawPool:
+        return RawPool(self, **options)
 
     def stream(self) -> objects.Stream:
         stream: objects.Stream = self.stream_type(self)
@@ -148,6 +167,10 @@ class SimulatedGpu:
             if any(graph.timelines and graph.mode != objects.RELAXED_MODE for graph in graphs):
                 self.violations.append(f"{name} destroyed a capture that is not relaxed")
         self.on_call(name)
+
+    def footprint(self, nbytes: int) -> int:
+        """CUDA packs requests of up to half a page together, and rounds larger ones up."""
+        return nbytes if 2 * nbytes <= self.granularity else round_up(nbytes, self.granularity)
 
     def stream_stack(self, device: int) -> list[objects.ExternalStream]:
         stacks: dict[int, list[objects.ExternalStream]] = self.thread.table("stacks")
@@ -225,13 +248,49 @@ class SimulatedGpu:
     def malloc(self, nbytes: int) -> Allocation:
         self.call("malloc")
         device = self.thread.device
-        if self.allocated[device] + nbytes > self.capacity:
+        if self.allocated[device] + self.footprint(nbytes) > self.capacity:
             raise MemoryError("the simulated device is full")
         return Allocation(self, device, next(self._segment_numbers) << 40, nbytes)
 
     def barrier(self, device: int) -> None:
         self.finish_device(device)
         self.call("barrier")  # last, so that `on_call` acts as a thread that runs meanwhile
+
+    def active_devices(self) -> list[int]:
+        self.call("active_devices")
+        return list(range(self.device_count()))
+
+    def pci_bus_id(self, device: int) -> str:
+        self.call("pci_bus_id")
+        return f"FFFF:{device:02X}:00.0"
+
+    def host_register(self, address: int, nbytes: int, flags: int) -> None:
+        self.call("host_register")
+        for start, size in list(self.registered.items()):
+            if start < address + nbytes and address < start + size:
+                self.violations.append(f"{start:#x} was unmapped or registered twice")
+        self.registered[address] = nbytes
+
+    def host_unregister(self, address: int) -> None:
+        self.call("host_unregister")
+        self._unpin(address)
+
+    def host_alloc(self, nbytes: int, flags: int) -> int:
+        self.call("host_alloc")
+        mapping = Mapping(nbytes)
+        self._host_allocations[mapping.ptr] = mapping
+        self.registered[mapping.ptr] = nbytes
+        return mapping.ptr
+
+    def free_host(self, address: int) -> None:
+        self.call("free_host")
+        self._unpin(address)
+        del self._host_allocations[address]
+
+    def _unpin(self, address: int) -> None:
+        end = address + self.registered.pop(address)
+        self.checker.check_release(address, end)
+        self.checker.check_unused(address, end, self._known_to_host)
 
     def memory_hooks(self) -> dict[str, Any]:
         return self.thread.table("hooks")

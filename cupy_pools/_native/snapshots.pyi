@@ -1,0 +1,3 @@
+from cupy_pools._native.pool import DevicePool
+
+def live_blocks(pool: DevicePool) -> list[tuple[int, int, int]]: ...

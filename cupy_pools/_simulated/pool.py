@@ -1,0 +1,36 @@
+"""The device pool without CuPy's handles, for replaying jobs where CuPy may be missing."""
+
+from cupy_pools._driver import Driver
+from cupy_pools._native.streams import Streams
+from cupy_pools._pool import Pool
+from cupy_pools._sizes import SizeLike
+from cupy_pools._sources import DeviceSource
+
+
+class _Source(DeviceSource):
+    def out_of_memory(self, size: int, reserved: int, limit: int, details: str) -> Exception:
+        return MemoryError(details)
+
+
+class RawPool(Pool):
+    _kind = "device"
+
+    def __init__(
+        self,
+        driver: Driver,
+        *,
+        limit: SizeLike | None = None,
+        reserve: SizeLike = 0,
+        growth: SizeLike | None = None,
+        max_idle: SizeLike | None = "auto",
+        protect_graphs: bool = True,
+    ) -> None:
+        self._driver = driver
+        self._protect_graphs = protect_graphs
+        super().__init__(limit, reserve, growth, max_idle)
+
+    def _connect(self) -> Streams:
+        return self._driver.streams
+
+    def _make_source(self, streams: Streams, device: int) -> DeviceSource:
+        return _Source(self._driver, device, None, [])
