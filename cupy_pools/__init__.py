@@ -19,10 +19,12 @@ if _find_spec("cupy_pools._native.pool") is None:
 from cupy_pools._device_pool import MemoryPool, record_stream
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
+from cupy_pools._native.batch_copy import copy_batch
 
 __all__ = [
     "HostMemoryPool",
     "MemoryPool",
+    "copy_batch",
     "install",
     "numpy_allocator",
     "record_stream",
