@@ -20,6 +20,7 @@ from cupy_pools._device_pool import MemoryPool, record_stream
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
 from cupy_pools._native.batch_copy import copy_batch
+from cupy_pools._trace import trace
 
 __all__ = [
     "HostMemoryPool",
@@ -29,5 +30,6 @@ __all__ = [
     "numpy_allocator",
     "record_stream",
     "report",
+    "trace",
     "uninstall",
 ]

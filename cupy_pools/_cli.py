@@ -1,20 +1,28 @@
 """The `cupy-pools` command."""
 
 import argparse
+import functools
 import importlib.metadata
 import os
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from cupy_pools._demo import run_demo
 from cupy_pools._exit_report import choose_destination
 from cupy_pools._options import (
     POOL_OPTIONS,
     REPORT_VARIABLE,
+    TRACE_VARIABLE,
+    as_switch,
     cupys_limit,
     options_from_environment,
     variable_for,
 )
 from cupy_pools._run import install_with_cupy, run_module, run_script
+from cupy_pools._sizes import parse_size
+from cupy_pools._trace import Trace
 
 _SIZE_HELP = {
     "limit": "the most to reserve on each GPU, such as 20GiB or 90%%",
@@ -24,7 +32,7 @@ _SIZE_HELP = {
 }
 
 
-def _add_options(parser: argparse.ArgumentParser) -> None:
+def _add_pool_options(parser: argparse.ArgumentParser) -> None:
     for option, text in _SIZE_HELP.items():
         parser.add_argument(f"--{option}", metavar="SIZE", help=text)
     parser.add_argument(
@@ -34,12 +42,17 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         const="0",
         help="let CUDA graphs share memory, as on CuPy's pool",
     )
+
+
+def _add_job_options(parser: argparse.ArgumentParser) -> None:
+    _add_pool_options(parser)
     parser.add_argument(
         "--report", metavar="FILE", help="write the report here (JSON for .json), not to stderr"
     )
     parser.add_argument(
         "--no-report", dest="report", action="store_const", const="0", help="write no report"
     )
+    parser.add_argument("--trace", metavar="FILE", help="record every allocation, for replay")
 
 
 def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -55,7 +68,7 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     run = commands.add_parser(
         "run", help="run an unchanged program on the pool", epilog=epilog, allow_abbrev=False
     )
-    _add_options(run)
+    _add_job_options(run)
     run.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is a module")
     run.add_argument(
         "program",
@@ -67,17 +80,39 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     demo = commands.add_parser(
         "demo", help="simulate an Ising model on the pool", epilog=epilog, allow_abbrev=False
     )
-    _add_options(demo)
-    return parser, {"run": run, "demo": demo}
+    _add_job_options(demo)
+    replay = commands.add_parser(
+        "replay",
+        help="find out, without a GPU, on which card a recorded job fits",
+        epilog="Exits with 0 if the job fits, 1 if it does not, and 2 for a bad file.",
+        allow_abbrev=False,
+    )
+    replay.add_argument("file", metavar="FILE", help="a trace, or - for standard input")
+    replay.add_argument(
+        "--capacity",
+        metavar="SIZE",
+        help="the memory free for the job on each GPU (default: find the least that fits)",
+    )
+    replay.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_pool_options(replay)
+    return parser, dict(commands.choices)
+
+
+def _pool_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Check the pool's flags, and return those that were given as its keywords."""
+    options = {}
+    for option, parse in POOL_OPTIONS.items():
+        text = getattr(arguments, option)
+        if text is not None:
+            value = parse(text, "--" + option.replace("_", "-"))
+            options[option] = value if isinstance(value, bool) else text
+    return options
 
 
 def _export_options(arguments: argparse.Namespace) -> None:
     """Turn flags into variables, so that the program's own install() sees them too."""
-    for option, parse in POOL_OPTIONS.items():
-        text = getattr(arguments, option)
-        if text is not None:
-            parse(text, "--" + option.replace("_", "-"))
-            os.environ[variable_for(option)] = text
+    for option in _pool_flags(arguments):
+        os.environ[variable_for(option)] = getattr(arguments, option)
     if arguments.report is not None:
         destination = choose_destination(arguments.report, "--report")
         os.environ[REPORT_VARIABLE] = str(destination)
@@ -86,26 +121,82 @@ def _export_options(arguments: argparse.Namespace) -> None:
     choose_destination(True)
 
 
+def _start_trace(flag: str | None, program: str | None = None) -> Trace | None:
+    # Taken out of the environment, or the program's children would overwrite the file.
+    variable = os.environ.pop(TRACE_VARIABLE, "")
+    if flag is None and not variable.strip():
+        return None
+    name, text = (TRACE_VARIABLE, variable) if flag is None else ("--trace", flag)
+    if as_switch(text) is False:
+        return None
+    if as_switch(text) or text.strip() in ("", "-"):
+        raise ValueError(f"{name}={text!r} is not a path: expected one such as job.jsonl")
+    path = Path(os.path.realpath(os.path.expanduser(text)))
+    # `run --trace job.py input.dat` lacks the trace's name, and must not cost the script.
+    if path.suffix == ".py" or (program is not None and path == Path(program).resolve()):
+        raise ValueError(f"{name}={text!r} is a program: expected a path such as job.jsonl")
+    report = choose_destination(True)
+    if isinstance(report, Path) and path == report.resolve():
+        raise ValueError(f"{name}={text!r} is also the report: expected a file of its own")
+    try:
+        return Trace(text, None)
+    except OSError as error:
+        raise ValueError(f"{name}={text!r} cannot be written: {error.strerror}") from None
+
+
+# Each command checks its arguments, raising ValueError, and returns what does the work.
+
+
+def _run(arguments: argparse.Namespace) -> Callable[[], int]:
+    _export_options(arguments)
+    words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
+    if not words:
+        raise ValueError("name a script, or a module with -m")
+    program, *rest = words
+    if not arguments.is_module and not os.path.exists(program):
+        raise ValueError(
+            f"cannot open {program!r}: expected a Python script, or -m and a module"
+        )
+    _start_trace(arguments.trace, None if arguments.is_module else program)
+    install_with_cupy()
+    return functools.partial(run_module if arguments.is_module else run_script, program, rest)
+
+
+def _demo(arguments: argparse.Namespace) -> Callable[[], int]:
+    _export_options(arguments)
+    recording = _start_trace(arguments.trace)
+
+    def demo() -> int:
+        try:
+            return run_demo(recording)
+        except MemoryError as error:
+            sys.exit(f"cupy-pools demo: {error}")
+
+    return demo
+
+
+def _replay(arguments: argparse.Namespace) -> Callable[[], int]:
+    from cupy_pools._replay_command import run_replay  # `run` has no use for the simulator
+
+    capacity = arguments.capacity
+    if capacity is not None:
+        capacity = parse_size(capacity, "--capacity", percent=False).nbytes
+    options = _pool_flags(arguments)
+    return functools.partial(run_replay, arguments.file, capacity, options, arguments.json)
+
+
+_COMMANDS = {"run": _run, "demo": _demo, "replay": _replay}
+
+
 def main() -> int:
     parser, commands = _build_parser()
     arguments, unknown = parser.parse_known_args()
     command = commands[arguments.command]
     if unknown:
-        command.error(f"unknown option {unknown[0]}")
+        kind = "unknown option" if unknown[0].startswith("-") else "unexpected argument"
+        command.error(f"{kind} {unknown[0]}")
     try:
-        _export_options(arguments)
+        work = _COMMANDS[arguments.command](arguments)
     except ValueError as error:
         command.error(str(error))
-    if arguments.command == "demo":
-        try:
-            return run_demo()
-        except MemoryError as error:
-            sys.exit(f"cupy-pools demo: {error}")
-    words = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
-    if not words:
-        command.error("name a script, or a module with -m")
-    program, *rest = words
-    if not arguments.is_module and not os.path.exists(program):
-        command.error(f"cannot open {program!r}: expected a Python script, or -m and a module")
-    install_with_cupy()
-    return (run_module if arguments.is_module else run_script)(program, rest)
+    return work()

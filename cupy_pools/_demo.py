@@ -11,6 +11,8 @@ from cupy_pools._exit_report import choose_destination, deliver
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import current_report, install
 from cupy_pools._options import options_from_environment
+from cupy_pools._pool import Pool
+from cupy_pools._trace import Trace
 
 TEMPERATURE = 2.0  # ordered, and far enough from the critical 2.269 to settle quickly
 SWEEPS = 400
@@ -30,22 +32,25 @@ def why_no_gpu() -> str | None:
         return str(error).split(":")[0]
 
 
-def run_demo() -> int:
+def run_demo(recording: Trace | None = None) -> int:
     destination = choose_destination(True)
     obstacle = why_no_gpu()
     with contextlib.ExitStack() as stack:
         xp: ModuleType
+        pool: Pool | None
         if obstacle is None:
             xp, side = import_cupy(), GPU_SIDE
-            stack.enter_context(install(report=False))
+            pool = stack.enter_context(install(report=False)).device
             name = xp.cuda.runtime.getDeviceProperties(xp.cuda.Device().id)["name"].decode()
             print(f"Running on {name} with CuPy.")
         else:
             xp, side = np, CPU_SIDE
             options = options_from_environment()
             options.pop("protect_graphs", None)
-            stack.enter_context(numpy_allocator(HostMemoryPool(**options)))
+            pool = stack.enter_context(numpy_allocator(HostMemoryPool(**options)))
             print(f"No GPU ({obstacle}): running the same code on NumPy and a host pool.")
+        if recording is not None:
+            recording._watch(pool)
         print(f"2-D Ising model, {side} x {side} spins, T = {TEMPERATURE}, {SWEEPS} sweeps\n")
         agrees = _compare(_ising.simulate(xp, side, TEMPERATURE, SWEEPS))
         deliver(current_report(), destination)

@@ -1,0 +1,90 @@
+"""`trace`: which pools a trace records, and from when until when."""
+
+import os
+import weakref
+
+from cupy_pools import _install
+from cupy_pools._exit_report import at_exit
+from cupy_pools._options import explains_keywords
+from cupy_pools._pool import Pool
+from cupy_pools._recorder import Recorder
+from cupy_pools._report import PathLike
+from cupy_pools._trace_file import TraceFile, warn
+
+_open_traces: "list[Trace]" = []
+
+
+class Trace:
+    """What `trace` returns. As a context manager, it closes at the end."""
+
+    def __init__(self, file: PathLike, pool: Pool | None) -> None:
+        """With no pool, it records whichever is installed, now or later."""
+        self._file = TraceFile(file)
+        self._recorder = Recorder(self._file)
+        self._pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self._follows_installation = pool is None
+        self._cancel_close = at_exit(self.close)
+        _open_traces.append(self)
+        self._watch(_install._installed_pool() if pool is None else pool)
+
+    def _watch(self, pool: Pool | None) -> None:
+        if pool is None or pool in self._pools:
+            return
+        self._pools.add(pool)
+        pool._observe(self._recorder)
+        self._recorder.add_live_blocks(pool._live_blocks)
+
+    def close(self) -> None:
+        """Stop recording and finish the file. Closing again does nothing."""
+        try:
+            _open_traces.remove(self)
+        except ValueError:
+            return
+        self._cancel_close()
+        for pool in list(self._pools):
+            pool._ignore(self._recorder)
+        self._recorder.close()
+        installed = _install._installed_pool() if self._follows_installation else None
+        if installed is not None and installed not in self._pools:
+            warn(f"the trace {str(self._file.path)!r} lacks a pool that was installed later")
+
+    def __enter__(self) -> "Trace":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@explains_keywords
+def trace(file: PathLike, *, pool: Pool | None = None) -> Trace:
+    """Record every allocation and free, from now until `close()` or the program's end.
+
+    Args:
+        file: The path of the trace, which `cupy-pools replay` reads. It is overwritten.
+        pool: Any pool of this package. Default: the installed device pool.
+    """
+    if not isinstance(file, str | os.PathLike):
+        raise TypeError(f"file={file!r} is not a path")
+    if pool is None and _install._installed_pool() is None:
+        raise RuntimeError("no pool is installed: call cupy_pools.install(), or pass pool=")
+    if pool is not None and not isinstance(pool, Pool):
+        raise TypeError(f"pool={pool!r} is not a pool of cupy_pools, or None")
+    return Trace(file, pool)
+
+
+def follow_installation() -> None:
+    """Add the installed pool to the traces that were given none."""
+    for recording in list(_open_traces):
+        if recording._follows_installation:
+            recording._watch(_install._installed_pool())
+
+
+def _abandon_inherited_traces() -> None:
+    while _open_traces:
+        recording = _open_traces.pop()
+        recording._file.abandon()
+        for pool in list(recording._pools):
+            pool._ignore(recording._recorder)
+
+
+os.register_at_fork(after_in_child=_abandon_inherited_traces)
