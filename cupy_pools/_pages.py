@@ -7,25 +7,21 @@ OOM killer.
 import contextlib
 import errno
 import inspect
-import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from cupy_pools import _topology
 from cupy_pools._native import system
-from cupy_pools._placement import page_nodes, placement_of
-from cupy_pools._sizes import MIB, format_size, parse_size
-
-NumaNode = int | Literal["auto", "interleave"] | None
-HugePages = str | int | Literal[False]
-
-# Others allocate too, so free memory is read again after each step of this size.
-_STEP = 256 * MIB
-_HEADROOM = 16 * MIB
+from cupy_pools._page_options import HugePages as HugePages
+from cupy_pools._page_options import NumaNode as NumaNode
+from cupy_pools._page_options import page_name, parse_huge_pages, parse_numa_node
+from cupy_pools._populate import fits as fits
+from cupy_pools._populate import populate_while_it_fits, running_on, stray_bytes
+from cupy_pools._sizes import format_size
 
 
 class _Allocation(Protocol):
@@ -88,8 +84,8 @@ class Pages:
         with _closed_on_error(mapping):
             self._advise(mapping)
             if populate:
-                with _running_on([] if self._prefer(mapping, nodes) else nodes):
-                    if not _populate_while_it_fits(mapping):
+                with running_on([] if self._prefer(mapping, nodes) else nodes):
+                    if not populate_while_it_fits(mapping):
                         mapping.close()
                         return None
                 self._check_nodes(mapping.ptr, nbytes, nodes, may_move=True)
@@ -130,7 +126,7 @@ class Pages:
 
     def _refuse(self, option: str, kind: str, number: int, reason: str) -> None:
         value = self._node if option == "numa_node" else self._huge_pages
-        shown = _page_name(value) if option == "huge_pages" and value != "auto" else value
+        shown = page_name(value) if option == "huge_pages" and value != "auto" else value
         message = f"{option}={shown!r} was not met: {reason}."
         if self._strict and value != "auto":
             raise OSError(number, message) from None
@@ -181,7 +177,7 @@ class Pages:
                     undo.callback(system.set_mempolicy, *previous)
                 except OSError as error:
                     self._refuse("numa_node", "policy", *_explain(error))
-                    undo.enter_context(_running_on(nodes))
+                    undo.enter_context(running_on(nodes))
             yield
 
     def _check_room(self, nbytes: int, nodes: list[int]) -> None:
@@ -197,7 +193,9 @@ class Pages:
     def _check_nodes(self, address: int, nbytes: int, nodes: list[int], may_move: bool) -> None:
         if len(nodes) != 1 or len(_topology.usable_nodes()) == 1:
             return
-        strays = _stray_bytes(address, nbytes, nodes[0], may_move, every_page=self._strict)
+        if "policy" in self._refusals:  # which is the cause, and has been told
+            return
+        strays = stray_bytes(address, nbytes, nodes[0], may_move, every_page=self._strict)
         if strays:
             reason = (
                 f"{format_size(strays)} of {format_size(nbytes)} landed outside node "
@@ -233,7 +231,7 @@ class Pages:
             reason = (
                 f"too few are free{'' if node is None else f' on node {node}'} for "
                 f"{format_size(nbytes)}. To reserve them: "
-                f"{reserve_command(size, missing, node)}"
+                f"`{reserve_command(size, missing, node)}`"
             )
             self._refuse("huge_pages", "huge pages", errno.ENOMEM, reason)
         elif nbytes % size:
@@ -253,7 +251,7 @@ class Pages:
             self._refuse("huge_pages", "huge pages", *_explain(error))
             return None
         with _closed_on_error(mapping):
-            with _running_on([] if self._prefer(mapping, nodes) else nodes):
+            with running_on([] if self._prefer(mapping, nodes) else nodes):
                 try:
                     # A cgroup's quota shows only now, and as SIGBUS to a plain write.
                     mapping.populate(0, nbytes)
@@ -270,104 +268,9 @@ class Pages:
             self._refuse("huge_pages", maker, errno.EOPNOTSUPP, reason)
 
 
-def parse_numa_node(value: Any, name: str = "numa_node") -> NumaNode:
-    expected = "expected 'auto', 'interleave', None or a node's number"
-    if value is None:
-        return None
-    if isinstance(value, str):
-        if value == "auto":
-            return "auto"
-        if value == "interleave":
-            return "interleave"
-        raise ValueError(f"{name}={value!r} is unknown: {expected}")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name}={value!r} is not a node: {expected}")
-    node, online = operator.index(value), _topology.online_nodes()
-    if node < 0 or (online and node not in online):
-        raise ValueError(f"{name}={value!r} does not exist: {expected}, here {online or [0]}")
-    return node
-
-
-def parse_huge_pages(value: Any, name: str = "huge_pages") -> int | Literal["auto"]:
-    """Return "auto", the size of reserved pages, or 0 for no huge pages."""
-    if value is False:
-        return 0
-    if isinstance(value, str) and value == "auto":
-        return "auto"
-    sizes = sorted({2 * MIB, 1024 * MIB, *_topology.huge_page_sizes()})
-    with contextlib.suppress(TypeError, ValueError):
-        if (size := parse_size(value, name, percent=False).nbytes) in sizes:
-            return size
-    kind = ValueError if type(value) in (str, int) else TypeError
-    names = ", ".join(repr(_page_name(size)) for size in sizes)
-    raise kind(f"{name}={value!r} is not a page size: expected 'auto', {names} or False")
-
-
 def reserve_command(page_size: int, more: int, node: int | None = None) -> str:
     count = _topology.reserved_huge_pages(page_size, node) + more
     return f"echo {count} | sudo tee {_topology.huge_page_folder(page_size, node)}/nr_hugepages"
-
-
-def fits(nbytes: int) -> bool:
-    """Tell whether this much can be populated, with its page tables and room to go on."""
-    return nbytes + nbytes // 256 + _HEADROOM <= _topology.available_memory()
-
-
-def _populate_while_it_fits(mapping: system.Mapping) -> bool:
-    for offset in range(0, mapping.size, _STEP):
-        remaining = mapping.size - offset
-        if offset and not fits(remaining):
-            return False
-        try:
-            mapping.populate(offset, min(remaining, _STEP))
-        except OSError as error:
-            if error.errno != errno.ENOMEM:
-                raise
-            return False
-    return True
-
-
-def _stray_bytes(address: int, nbytes: int, node: int, may_move: bool, every_page: bool) -> int:
-    """Count what is on other nodes, after moving what can be moved.
-
-    Linux leaves a preferred node sooner than drop its page cache. A move does drop it,
-    and fails without calling the OOM killer.
-    """
-    page, end, strays = system.PAGE_SIZE, address + nbytes, 0
-    try:
-        for start in range(address - address % page, end, _STEP):
-            pages = np.arange(start, min(start + _STEP, end), page, dtype=np.uintp)
-            if not every_page and len(_elsewhere(pages[::-61].copy(), node)) == 0:
-                continue
-            pages = _elsewhere(pages, node)
-            memory = _topology.node_memory(node) if may_move and len(pages) else None
-            if memory is not None and len(pages) * page + _HEADROOM <= memory[1]:
-                targets = np.full(len(pages), node, np.intc)
-                with contextlib.suppress(OSError):
-                    system.move_pages(pages, targets, np.empty_like(targets))
-                pages = _elsewhere(pages, node)
-            strays += len(pages) * page
-    except OSError:
-        found = placement_of([(address, nbytes)], pinned=False).nodes
-        return sum(size for other, size in found.items() if other != node)
-    return min(strays, nbytes)
-
-
-def _elsewhere(pages: Any, node: int) -> Any:
-    found = page_nodes(pages)
-    return pages[(found >= 0) & (found != node)]
-
-
-@contextlib.contextmanager
-def _running_on(nodes: list[int]) -> Iterator[None]:
-    """Keep this thread on a node: with no policy, pages land where they are first touched."""
-    with contextlib.ExitStack() as undo:
-        if len(nodes) == 1:
-            with contextlib.suppress(OSError):
-                previous = os.sched_getaffinity(0)
-                os.sched_setaffinity(0, previous.intersection(_topology.node_cpus(nodes[0])))
-                undo.callback(os.sched_setaffinity, 0, previous)
-        yield
 
 
 @contextlib.contextmanager
@@ -385,10 +288,6 @@ def _mode(nodes: list[int]) -> int:
 
 def _explain(error: OSError) -> tuple[int, str]:
     return error.errno or 0, error.strerror or str(error)
-
-
-def _page_name(size: Any) -> str:
-    return format_size(size).replace(".0 ", "")
 
 
 def _user_level() -> int:

@@ -1,6 +1,7 @@
 """Where memory really is, asked of the kernel without touching it."""
 
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -57,10 +58,19 @@ class _Area:
     """One of the kernel's mappings, which may span several of ours."""
 
     start: int
-    end: int
+    samples: slice
     resident: int = 0
     huge: int = 0
     huge_page_size: int = 0
+
+    def note(self, name: str, size: int) -> None:
+        if name in ("Rss:", "Shared_Hugetlb:", "Private_Hugetlb:"):
+            self.resident += size
+        if name.endswith(("HugePages:", "PmdMapped:", "Hugetlb:")):
+            self.huge += size
+        if name == "KernelPageSize:":
+            is_reserved = size > system.PAGE_SIZE
+            self.huge_page_size = size if is_reserved else _topology.transparent_page_size()
 
 
 def page_nodes(addresses: NDArray[np.uintp]) -> NDArray[np.intc]:
@@ -84,11 +94,9 @@ def placement_of(ranges: Iterable[tuple[int, int]], *, pinned: bool) -> Placemen
 
     by_page_size: Counter[int] = Counter()
     node_counts = _node_counts() if sizes[_UNKNOWN] else {}
-    areas = list(_areas(int(addresses[-1])))
+    areas = _areas(addresses.tolist())
     for area in areas:
-        inside = slice(*np.searchsorted(addresses, np.array([area.start, area.end], np.uintp)))
-        if inside.start == inside.stop:
-            continue
+        inside = area.samples
         resident = int(weights[inside][states[inside] != _UNTOUCHED].sum())
         huge = resident * area.huge // max(area.resident, 1)
         by_page_size[area.huge_page_size] += huge
@@ -163,27 +171,23 @@ def _node_counts() -> dict[int, dict[int, int]]:
     }
 
 
-def _areas(last_address: int) -> Iterator[_Area]:
-    area = None
+def _areas(addresses: list[int]) -> list[_Area]:
+    """Return the mappings that hold these sorted addresses."""
+    areas, area = [], None
     for line in _lines(f"{_topology.PROC}/self/smaps"):
-        if header := _AREA.match(line):
+        if line[0].isupper():
+            if area is not None and line.endswith(" kB\n"):
+                name, number, _ = line.split()
+                area.note(name, int(number) << 10)
+        elif header := _AREA.match(line):
+            start, end = int(header[1], 16), int(header[2], 16)
+            if start > addresses[-1]:
+                break  # the kernel walks the page tables of all that is read
+            first, stop = bisect_left(addresses, start), bisect_left(addresses, end)
+            area = _Area(start, slice(first, stop)) if first < stop else None
             if area is not None:
-                yield area
-            area = _Area(int(header[1], 16), int(header[2], 16))
-            if area.start > last_address:
-                return
-        elif area is not None and line.endswith(" kB\n"):
-            name, number, _ = line.split()
-            size = int(number) << 10
-            if name in ("Rss:", "Shared_Hugetlb:", "Private_Hugetlb:"):
-                area.resident += size
-            if name.endswith(("HugePages:", "PmdMapped:", "Hugetlb:")):
-                area.huge += size
-            if name == "KernelPageSize:":
-                is_reserved = size > system.PAGE_SIZE
-                area.huge_page_size = size if is_reserved else _topology.transparent_page_size()
-    if area is not None:
-        yield area
+                areas.append(area)
+    return areas
 
 
 def _lines(path: str) -> Iterator[str]:

@@ -16,13 +16,13 @@ PROC = "/proc"
 _NO_LIMIT = 1 << 62
 
 
-def read(path: str) -> str:
-    """Return a kernel file's text, or nothing. This is several times faster than `open`."""
+def read(path: str, *, short: bool = False) -> str:
+    """Return a kernel file's text, or nothing. One read gets the whole of a `short` one."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            text = b""
-            while part := os.read(descriptor, 16384):
+            text = os.read(descriptor, 16384)
+            while not short and (part := os.read(descriptor, 16384)):
                 text += part
         finally:
             os.close(descriptor)
@@ -33,7 +33,7 @@ def read(path: str) -> str:
 
 def _number(path: str, default: int = 0) -> int:
     try:
-        return int(read(path))
+        return int(read(path, short=True))
     except ValueError:
         return default
 
@@ -148,7 +148,7 @@ def node_memory(node: int) -> tuple[int, int] | None:
     free = sum(_field(text, name) for name in ("MemFree:", "Active(file):", "Inactive(file):"))
     free += _field(text, "SReclaimable:") // 2
     # The kernel keeps its high watermark, of which each node has its share.
-    kept = _number(f"{PROC}/sys/vm/min_free_kbytes") * 3 // 2 * total // _physical_memory()
+    kept = _number(f"{PROC}/sys/vm/min_free_kbytes") * 3 // 2 * total // physical_memory()
     return total, max(free - kept, 0) << 10
 
 
@@ -165,8 +165,8 @@ class _Cgroup(NamedTuple):
         room = limit - _number(self.usage)
         if room < at_most:
             text = read(self.statistics)
-            room += _field(text, f"\n{self.prefix}inactive_file ")
-            room += _field(text, f"\n{self.prefix}active_file ")
+            for reclaimable in ("inactive_file", "active_file", "slab_reclaimable"):
+                room += _field(text, f"\n{self.prefix}{reclaimable} ")
         return max(min(room, limit, at_most), 0)
 
 
@@ -200,10 +200,10 @@ def _find_cgroups(membership: str) -> list[_Cgroup]:
 
 
 def _cgroups() -> list[_Cgroup]:
-    return _find_cgroups(read(f"{PROC}/self/cgroup"))
+    return _find_cgroups(read(f"{PROC}/self/cgroup", short=True))
 
 
-def _physical_memory() -> int:
+def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * system.PAGE_SIZE
 
 
@@ -227,16 +227,16 @@ def _confined_memory() -> tuple[int, int]:
 def total_memory() -> int:
     """Return the most that this process could ever hold."""
     limits = [_number(group.limit, _NO_LIMIT) for group in _cgroups()]
-    return min(_physical_memory(), _confined_memory()[0], *limits)
+    return min(physical_memory(), _confined_memory()[0], *limits)
 
 
 def available_memory() -> int:
     """Return what this process can take now without swapping or meeting the OOM killer."""
-    text = read(f"{PROC}/meminfo")
+    text = read(f"{PROC}/meminfo", short=True)
     if "MemAvailable:" in text:
         available = _field(text, "MemAvailable:") << 10
     else:
-        available = _physical_memory()  # unknown, which must not read as none
+        available = physical_memory()  # unknown, which must not read as none
     available = min(available, _confined_memory()[1])
     for group in _cgroups():
         available = group.room(available)

@@ -1,0 +1,48 @@
+"""The `numa_node` and `huge_pages` options."""
+
+import contextlib
+import operator
+from typing import Any, Literal
+
+from cupy_pools import _topology
+from cupy_pools._sizes import MIB, format_size, parse_size
+
+NumaNode = int | Literal["auto", "interleave"] | None
+HugePages = str | int | Literal[False]
+
+
+def parse_numa_node(value: Any, name: str = "numa_node") -> NumaNode:
+    expected = "expected 'auto', 'interleave', None or a node's number"
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if value == "auto":
+            return "auto"
+        if value == "interleave":
+            return "interleave"
+        raise ValueError(f"{name}={value!r} is unknown: {expected}")
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} is not a node: {expected}")
+    node, online = operator.index(value), _topology.online_nodes()
+    if node < 0 or (online and node not in online):
+        raise ValueError(f"{name}={value!r} does not exist: {expected}, here {online or [0]}")
+    return node
+
+
+def parse_huge_pages(value: Any, name: str = "huge_pages") -> int | Literal["auto"]:
+    """Return "auto", the size of reserved pages, or 0 for no huge pages."""
+    if value is False:
+        return 0
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    sizes = sorted({2 * MIB, 1024 * MIB, *_topology.huge_page_sizes()})
+    with contextlib.suppress(TypeError, ValueError):
+        if (size := parse_size(value, name, percent=False).nbytes) in sizes:
+            return size
+    kind = ValueError if type(value) in (str, int) else TypeError
+    names = ", ".join(repr(page_name(size)) for size in sizes)
+    raise kind(f"{name}={value!r} is not a page size: expected 'auto', {names} or False")
+
+
+def page_name(size: Any) -> str:
+    return format_size(size).replace(".0 ", "")
