@@ -20,11 +20,13 @@ from cupy_pools._device_pool import MemoryPool, record_stream
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
 from cupy_pools._native.batch_copy import copy_batch
+from cupy_pools._shared_buffer import SharedBuffer
 from cupy_pools._trace import trace
 
 __all__ = [
     "HostMemoryPool",
     "MemoryPool",
+    "SharedBuffer",
     "copy_batch",
     "install",
     "numpy_allocator",
