@@ -18,7 +18,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from cupy_pools._replay import replay_events
 from job_shapes import SHAPES, Event, live_peak
 from trials import (
     ALLOCATORS,
@@ -37,6 +36,8 @@ from trials import (
     format_time,
     print_table,
 )
+
+from cupy_pools._replay import replay_events
 
 ROOMS = (1.03, 1.05, 1.1, 1.25, 1.5, 2, 3, 9)
 TIGHT_ROOMS = (0.99, 1.0, 1.01)
