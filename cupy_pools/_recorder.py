@@ -17,6 +17,7 @@ from cupy_pools._trace_reader import ALLOC, FORMAT, FREE, REFUSED, TRIM, VERSION
 
 # Events are written at once, unless they come so fast that this would slow the job.
 _WRITE_INTERVAL = 0.005  # seconds
+_BURST = 1.0  # seconds' worth of writes that can be saved up
 _BATCH = 256
 _BACKLOG = 64 * _BATCH
 _PATIENCE = 5.0  # seconds to wait for another thread's write
@@ -30,7 +31,8 @@ class Recorder:
     def __init__(self, file: TraceFile) -> None:
         self._file = file
         self._pid = os.getpid()
-        self._start = self._next_write = time.monotonic()
+        self._start = time.monotonic()
+        self._next_write = self._start - _BURST
         self._queue: collections.deque[tuple[int, int, int, int, int, float]]
         self._queue = collections.deque()
         self._newcomers: list[LiveBlocks] = []
@@ -59,8 +61,7 @@ class Recorder:
         self._queue.append((kind, device, address, size, stream, now))
         waiting = len(self._queue)
         if waiting >= _BATCH or now >= self._next_write:
-            # Up to a second's worth of writes can be saved up for a burst.
-            self._next_write = min(max(self._next_write, now - 1), now) + _WRITE_INTERVAL
+            self._next_write = min(max(self._next_write, now - _BURST), now) + _WRITE_INTERVAL
             self.flush(wait=waiting >= _BACKLOG)
 
     def add_live_blocks(self, live_blocks: LiveBlocks) -> None:

@@ -2,7 +2,9 @@
 
 import codecs
 import functools
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -19,6 +21,8 @@ Event = tuple[int, int, int, int, int, int]
 
 _HEADER = json.dumps({"format": FORMAT, "version": VERSION})
 _LARGEST_ID = 2**64 - 1  # so that addresses and handles can serve as ids and streams
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_BRACE = re.compile(rb"[{}]")
 _OTHER_FILES = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{", b"\0\0\xfe\xff"): (
         "the file is UTF-16 or UTF-32: save it as UTF-8"
@@ -142,8 +146,11 @@ class TraceReader:
 
 def _is_cut_off(content: bytes) -> bool:
     """Whether an object begins and never ends. A crash can pad a file with zeros."""
-    content = content.rstrip(b"\0")
-    return content[:1] in (b"{", b"") and content.count(b"}") < max(content.count(b"{"), 1)
+    content = _STRING.sub(b"?", content.rstrip(b"\0"))
+    depths = itertools.accumulate(
+        1 if brace == b"{" else -1 for brace in _BRACE.findall(content)
+    )
+    return content[:1] in (b"{", b"") and all(depths)
 
 
 def _why_not_json(content: bytes, error: ValueError) -> str:

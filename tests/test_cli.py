@@ -75,6 +75,12 @@ print(cupy_backends.cuda.stream.get_default_stream_ptr())
         (["run", "--report", "no/r.json", "job.py"], {}, ["'no/r.json'"]),
         (["run", "job.py"], {"CUPY_POOLS_LIMTI": "1"}, ["CUPY_POOLS_LIMTI", "_LIMIT"]),
         (["run", "job.py"], {"CUPY_GPU_MEMORY_LIMIT": "x"}, ["CUPY_GPU_MEMORY_LIMIT='x'"]),
+        (["run", "--trace", "no/t.jsonl", "job.py"], {}, ["--trace='no/t.jsonl'", "No such"]),
+        (["run", "--trace", ".", "job.py"], {}, ["--trace='.'", "directory"]),
+        (["run", "--trace=", "job.py"], {}, ["--trace='' is not a path"]),
+        (["run", "--trace", "job.py", "."], {}, ["--trace='job.py' is a program"]),
+        (["run", "--trace", "t", "--report", "./t", "job.py"], {}, ["also the report"]),
+        (["demo"], {"CUPY_POOLS_TRACE": "1"}, ["CUPY_POOLS_TRACE='1' is not a path"]),
         (["dmeo"], {}, ["dmeo", "demo"]),
     ],
 )
@@ -86,12 +92,44 @@ def test_bad_usage_stops_before_the_program(cli, write, arguments, variables, pa
     assert "Traceback" not in result.stderr
 
 
+TRACED_JOB = """
+import subprocess, sys, cupy
+cupy.get_default_memory_pool()._succeed([])  # CuPy's own pool needs a GPU
+from cupy_pools._simulated.device import SimulatedGpu
+cupy.get_default_memory_pool()._driver = SimulatedGpu()
+kept = cupy.cuda.alloc(4096 * len(sys.argv))
+if len(sys.argv) == 1:
+    subprocess.run([sys.executable, "-m", "cupy_pools", "run", __file__, "child"], check=True)
+raise SystemExit(3 * (len(sys.argv) == 1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [(["--trace", "t.jsonl"], {}), ([], {"CUPY_POOLS_TRACE": "t.jsonl"})],
+)
+def test_run_traces_the_program_and_not_its_children(cli, write, flags, variables):
+    write("job.py", TRACED_JOB)
+    result = cli("run", "--no-report", *flags, "job.py", **variables)
+    assert (result.returncode, result.stderr) == (3, "")
+    replayed = json.loads(cli("replay", "t.jsonl", "--json").stdout)
+    assert (replayed["events"], replayed["peak_live_bytes"]) == (1, 4096)
+
+
+def test_bad_usage_keeps_the_last_trace(cli, write, tmp_path):
+    write("t.jsonl", "kept")
+    assert cli("run", "--trace", "t.jsonl", "missing.py").returncode == 2
+    assert (tmp_path / "t.jsonl").read_text() == "kept"
+
+
 def test_the_demo_without_a_gpu(cli):
-    result = cli("demo", CUDA_VISIBLE_DEVICES="")
+    result = cli("demo", "--trace", "t.jsonl", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("No GPU")
     assert "They agree" in result.stdout
     assert result.stderr.startswith("cupy_pools report: host memory")
+    replayed = json.loads(cli("replay", "t.jsonl", "--json").stdout)
+    assert f"allocations   {replayed['devices'][0]['allocations']:,}," in result.stderr
 
 
 def test_the_demo_fails_when_the_physics_is_wrong(monkeypatch, capsys):
