@@ -6,7 +6,6 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from cupy_pools._demo import run_demo
@@ -14,15 +13,13 @@ from cupy_pools._exit_report import choose_destination
 from cupy_pools._options import (
     POOL_OPTIONS,
     REPORT_VARIABLE,
-    TRACE_VARIABLE,
-    as_switch,
     cupys_limit,
     options_from_environment,
     variable_for,
 )
 from cupy_pools._run import install_with_cupy, run_module, run_script
 from cupy_pools._sizes import parse_size
-from cupy_pools._trace import Trace
+from cupy_pools._trace import start_requested_trace
 
 _SIZE_HELP = {
     "limit": "the most to reserve on each GPU, such as 20GiB or 90%%",
@@ -95,6 +92,9 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     )
     replay.add_argument("--json", action="store_true", help="print the result as JSON")
     _add_pool_options(replay)
+    commands.add_parser(
+        "info", help="show this machine's GPUs, NUMA nodes, huge pages and shared memory"
+    )
     return parser, dict(commands.choices)
 
 
@@ -121,29 +121,6 @@ def _export_options(arguments: argparse.Namespace) -> None:
     choose_destination(True)
 
 
-def _start_trace(flag: str | None, program: str | None = None) -> Trace | None:
-    # Taken out of the environment, or the program's children would overwrite the file.
-    variable = os.environ.pop(TRACE_VARIABLE, "")
-    if flag is None and not variable.strip():
-        return None
-    name, text = (TRACE_VARIABLE, variable) if flag is None else ("--trace", flag)
-    if as_switch(text) is False:
-        return None
-    if as_switch(text) or text.strip() in ("", "-"):
-        raise ValueError(f"{name}={text!r} is not a path: expected one such as job.jsonl")
-    path = Path(os.path.realpath(os.path.expanduser(text)))
-    # `run --trace job.py input.dat` lacks the trace's name, and must not cost the script.
-    if path.suffix == ".py" or (program is not None and path == Path(program).resolve()):
-        raise ValueError(f"{name}={text!r} is a program: expected a path such as job.jsonl")
-    report = choose_destination(True)
-    if isinstance(report, Path) and path == report.resolve():
-        raise ValueError(f"{name}={text!r} is also the report: expected a file of its own")
-    try:
-        return Trace(text, None)
-    except OSError as error:
-        raise ValueError(f"{name}={text!r} cannot be written: {error.strerror}") from None
-
-
 # Each command checks its arguments, raising ValueError, and returns what does the work.
 
 
@@ -157,14 +134,14 @@ def _run(arguments: argparse.Namespace) -> Callable[[], int]:
         raise ValueError(
             f"cannot open {program!r}: expected a Python script, or -m and a module"
         )
-    _start_trace(arguments.trace, None if arguments.is_module else program)
+    start_requested_trace(arguments.trace, None if arguments.is_module else program)
     install_with_cupy()
     return functools.partial(run_module if arguments.is_module else run_script, program, rest)
 
 
 def _demo(arguments: argparse.Namespace) -> Callable[[], int]:
     _export_options(arguments)
-    recording = _start_trace(arguments.trace)
+    recording = start_requested_trace(arguments.trace)
 
     def demo() -> int:
         try:
@@ -185,7 +162,17 @@ def _replay(arguments: argparse.Namespace) -> Callable[[], int]:
     return functools.partial(run_replay, arguments.file, capacity, options, arguments.json)
 
 
-_COMMANDS = {"run": _run, "demo": _demo, "replay": _replay}
+def _info(arguments: argparse.Namespace) -> Callable[[], int]:
+    from cupy_pools._info import describe
+
+    def info() -> int:
+        print(describe())
+        return 0
+
+    return info
+
+
+_COMMANDS = {"run": _run, "demo": _demo, "replay": _replay, "info": _info}
 
 
 def main() -> int:

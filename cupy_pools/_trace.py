@@ -2,10 +2,11 @@
 
 import os
 import weakref
+from pathlib import Path
 
 from cupy_pools import _install
-from cupy_pools._exit_report import at_exit
-from cupy_pools._options import explains_keywords
+from cupy_pools._exit_report import at_exit, choose_destination
+from cupy_pools._options import TRACE_VARIABLE, as_switch, explains_keywords
 from cupy_pools._pool import Pool
 from cupy_pools._recorder import Recorder
 from cupy_pools._report import PathLike
@@ -70,6 +71,30 @@ def trace(file: PathLike, *, pool: Pool | None = None) -> Trace:
     if pool is not None and not isinstance(pool, Pool):
         raise TypeError(f"pool={pool!r} is not a pool of cupy_pools, or None")
     return Trace(file, pool)
+
+
+def start_requested_trace(flag: str | None = None, program: str | None = None) -> Trace | None:
+    """Start the trace that `--trace` or else the variable names. ValueError if it is bad."""
+    # Taken out of the environment, or the program's children would overwrite the file.
+    variable = os.environ.pop(TRACE_VARIABLE, "")
+    if flag is None and not variable.strip():
+        return None
+    name, text = (TRACE_VARIABLE, variable) if flag is None else ("--trace", flag)
+    if as_switch(text) is False:
+        return None
+    if as_switch(text) or text.strip() in ("", "-"):
+        raise ValueError(f"{name}={text!r} is not a path: expected one such as job.jsonl")
+    path = Path(os.path.realpath(os.path.expanduser(text)))
+    # `run --trace job.py input.dat` lacks the trace's name, and must not cost the script.
+    if path.suffix == ".py" or (program is not None and path == Path(program).resolve()):
+        raise ValueError(f"{name}={text!r} is a program: expected a path such as job.jsonl")
+    report = choose_destination(True)
+    if isinstance(report, Path) and path == report.resolve():
+        raise ValueError(f"{name}={text!r} is also the report: expected a file of its own")
+    try:
+        return Trace(text, None)
+    except OSError as error:
+        raise ValueError(f"{name}={text!r} cannot be written: {error.strerror}") from None
 
 
 def follow_installation() -> None:

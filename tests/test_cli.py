@@ -144,6 +144,13 @@ def test_the_demo_fails_when_the_physics_is_wrong(monkeypatch, capsys):
     assert "DO NOT agree" in output
 
 
+def test_info(cli):
+    result = cli("info")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("GPUs\n")
+    assert "\nHuge pages\n" in result.stdout
+
+
 def test_onsagers_limits():
     assert _ising.onsager(0.2) == pytest.approx((-2, 1))
     assert _ising.onsager(2.2692) == pytest.approx((-(2**0.5), 0), abs=1e-3)
