@@ -1,7 +1,7 @@
 """The `numa_node` and `huge_pages` options."""
 
 import contextlib
-import operator
+import numbers
 from typing import Any, Literal
 
 from cupy_pools import _topology
@@ -21,9 +21,9 @@ def parse_numa_node(value: Any, name: str = "numa_node") -> NumaNode:
         if value == "interleave":
             return "interleave"
         raise ValueError(f"{name}={value!r} is unknown: {expected}")
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}={value!r} is not a node: {expected}")
-    node, online = operator.index(value), _topology.online_nodes()
+    node, online = int(value), _topology.online_nodes()
     if node < 0 or (online and node not in online):
         raise ValueError(f"{name}={value!r} does not exist: {expected}, here {online or [0]}")
     return node

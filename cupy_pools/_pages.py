@@ -21,7 +21,7 @@ from cupy_pools._page_options import NumaNode as NumaNode
 from cupy_pools._page_options import page_name, parse_huge_pages, parse_numa_node
 from cupy_pools._populate import fits as fits
 from cupy_pools._populate import populate_while_it_fits, running_on, stray_bytes
-from cupy_pools._sizes import format_size
+from cupy_pools._sizes import LARGEST_SIZE, format_size
 
 
 class _Allocation(Protocol):
@@ -66,6 +66,8 @@ class Pages:
         self, nbytes: int, *, gpu_node: int | None, populate: bool
     ) -> system.Mapping | None:
         """Return new private memory, or None if memory has run out."""
+        if nbytes > LARGEST_SIZE:
+            return None
         nodes = self._choose_nodes(gpu_node)
         if self._huge_page_size and (mapping := self._map_reserved(nbytes, nodes)):
             return mapping

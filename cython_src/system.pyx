@@ -123,7 +123,7 @@ cdef class Mapping:
     def __cinit__(
         self, Py_ssize_t size, *, fd=None, size_t alignment=0, size_t huge_page_size=0
     ):
-        cdef int flags = MAP_PRIVATE | MAP_ANONYMOUS if fd is None else MAP_SHARED
+        cdef unsigned flags = MAP_PRIVATE | MAP_ANONYMOUS if fd is None else MAP_SHARED
         cdef int descriptor = -1 if fd is None else fd
         cdef int error
         cdef size_t length, slack = 0
