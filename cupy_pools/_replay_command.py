@@ -1,10 +1,10 @@
 """`cupy-pools replay`: from a file to a verdict, as text or JSON."""
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import marshal
+import os
 import sys
 import tempfile
 import zlib
@@ -31,7 +31,11 @@ class _Spool:
         remaining = iter(events)
         while batch := list(itertools.islice(remaining, _EVENTS_PER_BATCH)):
             packed = zlib.compress(marshal.dumps(batch), 1)
-            file.write(len(packed).to_bytes(4, "little") + packed)
+            try:
+                file.write(len(packed).to_bytes(4, "little") + packed)
+            except OSError as error:
+                reason = f"the search needs a temporary file ({error.strerror}): set TMPDIR"
+                raise OSError(error.errno, reason) from None
 
     def __iter__(self) -> Iterator[Event]:
         self._file.seek(0)
@@ -60,8 +64,10 @@ def run_replay(name: str, capacity: int | None, options: dict[str, Any], as_json
         text = json.dumps(_document(outcome, trace, searched, warnings), indent=2)
     else:
         text = "\n".join(_lines(outcome, trace, searched))
-    with contextlib.suppress(BrokenPipeError):  # the status is still the verdict
+    try:
         print(text, flush=True)
+    except BrokenPipeError:  # the status is still the verdict, so the last flush must pass
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0 if outcome.fits else 1
 
 

@@ -112,6 +112,25 @@ def test_a_search_reads_a_cut_off_pipe_without_cupy(python):
     assert 192 < int(result.stdout.split("--capacity ")[1].split("MiB")[0]) <= 202
 
 
+def test_a_closed_pipe_leaves_the_status_alone(python):
+    code = """
+        import os, sys
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+        from cupy_pools._cli import main
+        sys.exit(main())
+        """
+    assert python("replay", SAMPLE, code=code).returncode == 0
+
+
+def test_a_search_without_a_temporary_folder_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("cupy_pools._replay_command._SPOOL_IN_MEMORY", 1)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    assert run_replay(str(SAMPLE), None, {}, as_json=False) == 2
+    assert "set TMPDIR" in capsys.readouterr().err
+
+
 def test_the_environment_changes_nothing(cli, write):
     growing = [(alloc(i, (100 + 20 * i) * MIB), free(i)) for i in range(40)]
     words = write(*(record for pair in growing for record in pair)), "--capacity=80G", "--json"
