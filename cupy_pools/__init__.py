@@ -16,16 +16,19 @@ if _find_spec("cupy_pools._native.pool") is None:
         "run `pip install .` in its checkout"
     )
 
-from cupy_pools._device_pool import MemoryPool, record_stream
+from cupy_pools._device_pool import MemoryPool
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
 from cupy_pools._native.batch_copy import copy_batch
+from cupy_pools._pinned_pool import PinnedMemoryPool
+from cupy_pools._record_stream import record_stream
 from cupy_pools._shared_buffer import SharedBuffer
 from cupy_pools._trace import trace
 
 __all__ = [
     "HostMemoryPool",
     "MemoryPool",
+    "PinnedMemoryPool",
     "SharedBuffer",
     "copy_batch",
     "install",

@@ -1,9 +1,12 @@
 """Our subclasses of CuPy's public types."""
 
+import re
 from typing import Any
 
-from cupy.cuda import memory
+import cupy
+from cupy.cuda import memory, runtime
 
+from cupy_pools._driver import CUDA_OUT_OF_MEMORY
 from cupy_pools._native.cupy_front import Lease
 
 
@@ -17,6 +20,29 @@ class OutOfMemoryError(memory.OutOfMemoryError):  # type: ignore[misc]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments, self.__dict__
+
+
+def sort_warning() -> str:
+    """Return a line for errors that an older CuPy would print and then ignore."""
+    major, minor = map(int, re.findall(r"\d+", cupy.__version__)[:2])
+    if (major, minor) >= (14, 1):
+        return ""
+    return (
+        "\nBefore 14.1, CuPy ignores this error inside a sort, and the result is wrong. "
+        "Upgrade CuPy if you sort near a limit."
+    )
+
+
+class OutOfPinnedMemoryError(runtime.CUDARuntimeError):  # type: ignore[misc]
+    """The one error on which `cupy.asarray` falls back to a pageable copy."""
+
+    def __init__(self, details: str) -> None:
+        super().__init__(CUDA_OUT_OF_MEMORY)
+        self._details = details
+        self.args = (f"{self}\n{details}",)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._details,), self.__dict__
 
 
 class PooledMemory(memory.UnownedMemory):  # type: ignore[misc]

@@ -21,7 +21,7 @@ def import_cupy() -> ModuleType:
         if error.name != "cupy":
             raise
         raise ModuleNotFoundError(
-            "a device pool needs CuPy: install cupy-cuda12x or cupy-cuda13x, "
+            "device and pinned memory need CuPy: install cupy-cuda12x or cupy-cuda13x, "
             "whichever matches your CUDA",
             name="cupy",
         ) from None
@@ -113,7 +113,7 @@ class MemoryPool(Pool, CupyFront):
     def free_all_blocks(self, stream: Any = None) -> None:
         """Release the segments in which nothing lives: all, or those of one stream."""
         if stream is not None:
-            _require_stream(stream)
+            require_stream(stream)
         super().free_all_blocks(stream)
         # Arrays from before install() return to the old pool, which nobody else flushes.
         if stream is None and self._flushes and not self._is_inherited():
@@ -126,37 +126,9 @@ def _limit_of(pool: Any) -> int:
     return int(pool.get_limit())
 
 
-def _require_stream(stream: Any) -> None:
+def require_stream(stream: Any) -> None:
     if not (hasattr(stream, "ptr") and hasattr(stream, "device_id")):
         raise TypeError(
             f"stream={stream!r} is not a CuPy stream: wrap another library's with "
             "cupy.cuda.Stream.from_external or cupy.cuda.ExternalStream"
-        )
-
-
-def record_stream(array: Any, stream: Any) -> None:
-    """Keep an array's memory from reuse until `stream` has passed the array's drop.
-
-    If the stream is capturing, the memory is also kept while that graph lives.
-
-    Args:
-        array: A CuPy array or view, or a `MemoryPointer`, from a `MemoryPool`.
-        stream: A CuPy stream that uses the array.
-    """
-    _require_stream(stream)
-    cupy = import_cupy()
-    pointer = array.data if isinstance(array, cupy.ndarray) else array
-    if not isinstance(pointer, cupy.cuda.MemoryPointer):
-        raise TypeError(
-            f"array is a {type(array).__name__}: expected a cupy.ndarray or MemoryPointer"
-        )
-    record = getattr(pointer.mem, "_record_stream", None)
-    if record is not None:
-        record(stream)
-    elif pointer.mem.size:
-        owner = type(pointer.mem)
-        raise ValueError(
-            f"cannot protect this array: its memory is a {owner.__module__}.{owner.__name__}, "
-            "not a block of a cupy_pools.MemoryPool. Keep a reference to it until the "
-            "stream has passed"
         )

@@ -9,6 +9,11 @@ from typing import Any, Protocol
 from cupy_pools._native.streams import Streams
 
 CUDA_OUT_OF_MEMORY = 2
+CUDA_NOT_INITIALIZED = 3
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or getattr(error, "status", 0) == CUDA_OUT_OF_MEMORY
 
 
 class Memory(Protocol):

@@ -1,47 +1,76 @@
-"""The pool for ordinary host memory, and NumPy on top of it."""
+"""The pool for pageable host memory, and NumPy on top of any host pool."""
 
 import contextlib
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from cupy_pools._native import numpy_handler
+from cupy_pools import _topology
+from cupy_pools._host_sources import HostSource
 from cupy_pools._native.host_front import HostFront
+from cupy_pools._native.host_pool import HostPool
+from cupy_pools._native.numpy_handler import make_handler
+from cupy_pools._native.snapshots import segment_ranges
 from cupy_pools._native.streams import Streams
+from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
-from cupy_pools._pool import Pool
+from cupy_pools._pages import HugePages, NumaNode, Pages
+from cupy_pools._placement import Placement, placement_of
+from cupy_pools._pool import Pool, parse_limit
 from cupy_pools._sizes import SizeLike
-from cupy_pools._sources import HostSource
 
 
-class HostMemoryPool(Pool, HostFront):
-    """A pool of pageable host memory, which needs neither CuPy nor a GPU.
+class HostPoolBase(Pool, HostFront):
+    """What pageable and pinned pools have in common. Neither has a state for each GPU."""
 
-    The options are those of `MemoryPool`; a percentage is of the machine's memory.
-    """
+    _engine = HostPool
 
-    _kind = "host"
-
-    @explains_keywords
     def __init__(
         self,
-        *,
-        limit: SizeLike | None = None,
-        reserve: SizeLike = 0,
-        growth: SizeLike | None = None,
-        max_idle: SizeLike | None = "auto",
+        limit: SizeLike | None,
+        reserve: SizeLike,
+        growth: SizeLike | None,
+        max_idle: SizeLike | None,
+        pages: Pages,
     ) -> None:
+        self._pages = pages
         super().__init__(limit, reserve, growth, max_idle)
 
-    def _connect(self) -> Streams:
-        return Streams(None)
+    def set_limit(
+        self, size: SizeLike | float | None = None, fraction: float | None = None
+    ) -> None:
+        """Cap the reserved bytes at a size or a fraction of the memory. 0 is no limit."""
+        self._limit = parse_limit(size, fraction)
+        for pool in self._used_pools().values():
+            pool.heap.limit = self.get_limit()
 
-    def _make_source(self, streams: Streams, device: int) -> HostSource:
-        return HostSource()
+    def get_limit(self) -> int:
+        """Return the limit in bytes, or 0 if there is none."""
+        return 0 if self._limit is None else self._limit.resolve(_topology.total_memory)
+
+    def placement(self, array: Any) -> Placement:
+        """Return the nodes and pages that an array or buffer of this pool really has."""
+        address, size = extent_of(array)
+        pool = self._in_use(poll=False)
+        segments = [] if pool is None else segment_ranges(pool)
+        if size and not any(start <= address < start + length for start, length in segments):
+            raise ValueError("this array's memory does not belong to this pool")
+        pinned = pool is not None and pool.supply.source.is_pinned
+        with numpy_handler(None):
+            return placement_of([(address, size)], pinned=pinned)
+
+    def _whole_placement(self) -> tuple[Placement, list[str]]:
+        """Return where all segments are, and what was refused. The pool must be in use."""
+        pool = self._used_pools()[0]
+        source = cast(HostSource, pool.supply.source)
+        with numpy_handler(None):
+            return placement_of(
+                segment_ranges(pool), pinned=source.is_pinned
+            ), source.fallbacks()
 
     def free_all_blocks(self, stream: Any = None) -> None:
         """Release the segments in which nothing lives. Host memory belongs to no stream."""
@@ -59,6 +88,58 @@ class HostMemoryPool(Pool, HostFront):
         return np.ndarray(lengths, element, buffer)
 
 
+class HostMemoryPool(HostPoolBase):
+    """A pool of pageable host memory, which needs neither CuPy nor a GPU.
+
+    Args:
+        limit, reserve, growth, max_idle: As `MemoryPool`'s. A percentage is of the
+            machine's memory.
+        numa_node: "auto" for the current GPU's if the thread uses one, a number,
+            "interleave" or None.
+        huge_pages: "auto" for transparent ones, "2MiB" or "1GiB" for reserved ones, or False.
+        strict: Whether a placement that is refused raises, rather than falling back.
+    """
+
+    _kind = "host"
+
+    @explains_keywords
+    def __init__(
+        self,
+        *,
+        limit: SizeLike | None = None,
+        reserve: SizeLike = 0,
+        growth: SizeLike | None = None,
+        max_idle: SizeLike | None = "auto",
+        numa_node: NumaNode = "auto",
+        huge_pages: HugePages = "auto",
+        strict: bool = False,
+    ) -> None:
+        super().__init__(limit, reserve, growth, max_idle, Pages(numa_node, huge_pages, strict))
+
+    def _connect(self) -> Streams:
+        return Streams(None)
+
+    def _make_source(self, streams: Streams, device: int) -> HostSource:
+        return HostSource(self._pages)
+
+
+def extent_of(array: Any) -> tuple[int, int]:
+    """Return the lowest address of a host array or buffer, and the bytes that it spans."""
+    try:
+        view = array if isinstance(array, np.ndarray) else np.asarray(memoryview(array))
+    except TypeError:
+        raise TypeError(
+            f"array is a {type(array).__name__}: expected a NumPy array or a buffer on the host"
+        ) from None
+    if view.size == 0:
+        return 0, 0
+    reaches = [
+        (length - 1) * step for length, step in zip(view.shape, view.strides, strict=True)
+    ]
+    lowest = view.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return lowest, sum(map(abs, reaches)) + view.itemsize
+
+
 def _parse_shape(shape: Any) -> tuple[int, ...]:
     try:
         lengths = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
@@ -69,13 +150,15 @@ def _parse_shape(shape: Any) -> tuple[int, ...]:
     return lengths
 
 
+_AnyHostPool = TypeVar("_AnyHostPool", bound=HostPoolBase)
+
+
 @contextlib.contextmanager
-def numpy_allocator(pool: HostMemoryPool) -> Iterator[HostMemoryPool]:
+def numpy_allocator(pool: _AnyHostPool) -> Iterator[_AnyHostPool]:
     """Have NumPy allocate from `pool` in this thread or task. Arrays may outlive it."""
-    if not isinstance(pool, HostMemoryPool):
-        raise TypeError(f"pool={pool!r} is not host memory: expected a HostMemoryPool")
-    previous = numpy_handler.swap_handler(numpy_handler.make_handler(pool))
-    try:
+    if not isinstance(pool, HostPoolBase):
+        raise TypeError(
+            f"pool={pool!r} is not host memory: expected a HostMemoryPool or PinnedMemoryPool"
+        )
+    with numpy_handler(make_handler(pool)):
         yield pool
-    finally:
-        numpy_handler.swap_handler(previous)

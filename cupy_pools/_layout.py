@@ -1,15 +1,18 @@
 """Chooses the fast handles if CuPy's private layout is the one they were built for."""
 
 import functools
+import types
 import warnings
 
 import cupy
 from cupy.cuda import memory
 
 from cupy_pools._cupy_types import portable_pointer
+from cupy_pools._native import pinned_front
 from cupy_pools._native.cupy_front import HandleFactory, PortableHandles
 
 EXPECTED_SIZES = {"BaseMemory": 40, "MemoryPointer": 48}
+PINNED_POINTER_SIZE = 56
 _HAS_GC = 1 << 14
 
 
@@ -45,3 +48,16 @@ def handle_factory() -> HandleFactory:
         stacklevel=2,
     )
     return PortableHandles(portable_pointer)
+
+
+@functools.cache
+def pinned_layout_matches() -> bool:
+    """If not, pointers are made through the public API, which is only a little slower."""
+    pointer_type = cupy.cuda.PinnedMemoryPointer
+    if (
+        pointer_type.__basicsize__ != PINNED_POINTER_SIZE
+        or not pointer_type.__flags__ & _HAS_GC
+    ):
+        return False
+    sample = types.SimpleNamespace(ptr=0x7000_0000, size=0x600)
+    return pinned_front.read_fields(pointer_type(sample, 0x200)) == (id(sample), 0x7000_0200)

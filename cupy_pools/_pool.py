@@ -3,13 +3,13 @@
 import itertools
 import math
 import numbers
-import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
+from cupy_pools._company import Company, has_launcher
 from cupy_pools._native import audit
 from cupy_pools._native.counters import read_counters
 from cupy_pools._native.front import Front
@@ -23,18 +23,10 @@ from cupy_pools._sources import Source
 from cupy_pools._stats import Stats
 from cupy_pools._supply import Supply
 
+_Callback = TypeVar("_Callback", bound=Callable[[], object])
+
 _living: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
-
-# Open MPI, MPICH and its relatives, PMIx, Cray's PALS and Slurm.
-_LAUNCHER_VARIABLES = (
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "PMIX_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "PALS_RANKID",
-    "SLURM_PROCID",
-)
 
 
 def living_pools() -> "list[Pool]":
@@ -47,6 +39,7 @@ class Pool(Front):
     """All methods but `deallocate` and `check` refer to the current device."""
 
     _kind: ClassVar[str]
+    _engine: ClassVar[type[DevicePool]] = DevicePool
     _protect_graphs = False
 
     def __init__(
@@ -60,7 +53,9 @@ class Pool(Front):
         self._reserve = parse_size(reserve, "reserve")
         self._growth = Size() if growth is None else parse_growth(growth, "growth")
         self._max_idle = parse_max_idle(max_idle, "max_idle")
-        self._under_mpi = any(variable in os.environ for variable in _LAUNCHER_VARIABLES)
+        self._under_mpi = has_launcher()
+        self._company = Company()
+        self._callbacks: list[Callable[[], object]] = []
         self._observers: list[Observer] = []
         self._devices_with_own_limit: set[int] = set()
         _living[next(_serial_numbers)] = self
@@ -74,8 +69,16 @@ class Pool(Front):
     def _open(self, streams: Streams, device: int) -> DevicePool:
         if device not in self._pools:
             source = self._make_source(streams, device)
-            supply = Supply(source, self._reserve, self._growth)
-            pool = DevicePool(streams, device, supply, self._protect_graphs, self._observers)
+            self._company.is_crowded |= self._under_mpi
+            supply = Supply(
+                source,
+                self._reserve,
+                self._growth,
+                self._max_idle,
+                self._company,
+                self._callbacks,
+            )
+            pool = self._engine(streams, device, supply, self._protect_graphs, self._observers)
             limit = self._default_limit() if self._limit is None else self._limit
             pool.heap.limit = limit.resolve(source.capacity)
             self._pools.setdefault(device, pool)
@@ -109,6 +112,7 @@ class Pool(Front):
         pool = self._in_use()
         if pool is None:
             return 0
+        pool.supply.source.return_finished_blocks()
         nbytes = keep.resolve(pool.supply.source.capacity)
         for observer in list(self._observers):
             observer.trimmed(pool.device, nbytes)
@@ -120,7 +124,9 @@ class Pool(Front):
     def _in_use(self, *, poll: bool = True) -> DevicePool | None:
         """Return the current device's pool if it has one. Never starts CUDA."""
         pools = self._used_pools()
-        pool = pools.get(next(iter(pools.values())).streams.device()) if pools else None
+        pool = next(iter(pools.values()), None)
+        if pool is not None and self._kind == "device":
+            pool = pools.get(pool.streams.device())
         if pool is not None and poll:
             pool.poll()
         return pool
@@ -160,11 +166,19 @@ class Pool(Front):
         """Release idle segments until at most `keep` bytes are free. Return the bytes."""
         return self._release(parse_size(keep, "keep"))
 
+    def on_out_of_memory(self, callback: _Callback) -> _Callback:
+        """Have `callback()` called, as the last step before an error. Also a decorator."""
+        if not callable(callback):
+            raise TypeError(f"callback={callback!r} is not callable")
+        if callback not in self._callbacks:
+            self._callbacks.append(callback)
+        return callback
+
     def set_limit(
         self, size: SizeLike | float | None = None, fraction: float | None = None
     ) -> None:
         """Cap the reserved bytes at a size or a fraction of the memory. 0 is no limit."""
-        limit = _parse_limit(size, fraction)
+        limit = parse_limit(size, fraction)
         pool = self._current()
         pool.heap.limit = limit.resolve(pool.supply.source.capacity)
         self._devices_with_own_limit.add(pool.device)
@@ -195,7 +209,7 @@ class Pool(Front):
             audit.check(pool)
 
 
-def _parse_limit(size: object, fraction: object) -> Size:
+def parse_limit(size: object, fraction: object) -> Size:
     if fraction is not None:
         if size is not None:
             raise ValueError(f"size={size!r} and fraction={fraction!r}: give only one")

@@ -4,9 +4,12 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from cupy_pools._host_pool import HostPoolBase
+from cupy_pools._placement import Placement
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._sizes import format_size
 from cupy_pools._stats import Stats
@@ -22,6 +25,39 @@ class Section:
     kind: str
     installed: bool
     stats: Stats
+    placement: Placement | None = None
+    fallbacks: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, pool: Pool, device: int, installed: bool) -> "Section":
+        stats = pool.stats(device)
+        if isinstance(pool, HostPoolBase):
+            return cls(pool._kind, installed, stats, *pool._whole_placement())
+        return cls(pool._kind, installed, stats)
+
+    def as_dict(self) -> dict[str, Any]:
+        entry = {
+            "kind": self.kind,
+            "installed": self.installed,
+            **dataclasses.asdict(self.stats),
+            "cache_hit_rate": self.stats.cache_hit_rate,
+        }
+        if self.placement is not None:
+            entry["placement"] = dataclasses.asdict(self.placement)
+            entry["fallbacks"] = list(self.fallbacks)
+        return entry
+
+    def as_lines(self) -> list[str]:
+        place = f"GPU {self.stats.device}" if self.kind == "device" else self.kind
+        aside = "" if self.installed or self.kind == "host" else ", not the installed pool"
+        rows = _rows(self.stats)
+        if self.placement is not None and self.placement.nbytes:
+            rows.append(("placement", str(self.placement)))
+        rows += [("fallback", text) for text in self.fallbacks]
+        return [
+            f"cupy_pools report: {place} memory{aside}",
+            *(f"  {label:<14}{text}" for label, text in rows),
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +66,10 @@ class Report:
     replaced_by: str | None
 
     @classmethod
-    def gather(cls, installed: Pool | None, replaced_by: str | None) -> "Report":
+    def gather(cls, installed: Collection[Pool | None], replaced_by: str | None) -> "Report":
         """Read the counters of every pool that has been used. Makes no CUDA call."""
         sections = [
-            Section(pool._kind, pool is installed, pool.stats(device))
+            Section.of(pool, device, pool in installed)
             for pool in living_pools()
             for device in sorted(pool._used_pools())
         ]
@@ -54,27 +90,12 @@ class Report:
             "format": FORMAT,
             "version": VERSION,
             "allocator_replaced_by": self.replaced_by,
-            "pools": [
-                {
-                    "kind": section.kind,
-                    "installed": section.installed,
-                    **dataclasses.asdict(section.stats),
-                    "cache_hit_rate": section.stats.cache_hit_rate,
-                }
-                for section in self.sections
-            ],
+            "pools": [section.as_dict() for section in self.sections],
         }
         return json.dumps(document, indent=2) + "\n"
 
     def as_text(self) -> str:
-        lines = []
-        for section in self.sections:
-            place = "host" if section.kind == "host" else f"GPU {section.stats.device}"
-            aside = ", not the installed pool" * (
-                section.kind != "host" and not section.installed
-            )
-            lines.append(f"cupy_pools report: {place} memory{aside}")
-            lines += [f"  {label:<14}{text}" for label, text in _rows(section.stats)]
+        lines = [line for section in self.sections for line in section.as_lines()]
         if not self.sections:
             lines.append("cupy_pools report: no allocations")
         if self.replaced_by is not None:
@@ -100,6 +121,8 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
         ("live", f"{size(stats.live_bytes)} in {_count(stats.live_blocks, 'block')}"),
         ("free", f"{size(stats.free_bytes)}, largest block {size(stats.largest_free_bytes)}"),
     ]
+    if stats.slack_bytes:
+        rows.append(("slack", f"{size(stats.slack_bytes)} behind live blocks"))
     if stats.waiting_bytes:
         rows.append(("waiting", f"{size(stats.waiting_bytes)} for other streams to pass"))
     if stats.graph_bytes:

@@ -14,7 +14,6 @@ from typing import Any
 
 from cupy_pools._exit_report import at_exit, choose_destination, deliver
 from cupy_pools._install import current_report, install
-from cupy_pools._trace import follow_installation
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -51,7 +50,6 @@ def install_with_cupy() -> None:
     """Install when the program imports CuPy: it may set CuPy's variables before that."""
     if "cupy" in sys.modules:
         install()
-        follow_installation()
         return
     destination = choose_destination(True)
     cancel_report = at_exit(lambda: deliver(current_report(), destination))
@@ -59,7 +57,6 @@ def install_with_cupy() -> None:
     def install_now() -> None:
         cancel_report()
         install(report=destination)
-        follow_installation()
 
     sys.meta_path.insert(0, _AfterImport("cupy", install_now))
 

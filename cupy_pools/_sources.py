@@ -1,24 +1,34 @@
 """Where segments come from. A source has no policy."""
 
-import errno
-import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Driver, Memory
-from cupy_pools._native import system
-from cupy_pools._sizes import format_size
+from cupy_pools._driver import Driver, Memory, is_out_of_memory
+from cupy_pools._sizes import LARGEST_SIZE
 
 
 class Source(Protocol):
     is_idle: bool
     """Whether no kernel can be using a new segment, or one that has been released."""
+    is_pinned: bool
+    free_label: str
+    """What an error calls `free_memory`."""
 
     def acquire(self, nbytes: int) -> Memory | None:
         """Return a segment, or None if memory has run out."""
 
+    def granularity(self, nbytes: int, is_limited: bool) -> int:
+        """Return the unit to which a segment of about this size is best rounded up."""
+
     def capacity(self) -> int:
         """Return what a percentage refers to."""
+
+    def free_memory(self) -> int: ...
+    def has_other_devices(self) -> bool:
+        """Whether the process uses several GPUs, and releasing waits for a GPU."""
+
+    def return_finished_blocks(self) -> None:
+        """Have CuPy drop the blocks that it keeps for copies which are over by now."""
 
     def flush_other_caches(self) -> None: ...
 
@@ -27,29 +37,11 @@ class Source(Protocol):
     ) -> Exception: ...
 
 
-class HostSource:
-    is_idle = True
-
-    def acquire(self, nbytes: int) -> Memory | None:
-        try:
-            return system.Mapping(nbytes)
-        except OSError as error:
-            if error.errno != errno.ENOMEM:
-                raise
-            return None
-
-    def capacity(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-    def flush_other_caches(self) -> None:
-        """Host memory has none."""
-
-    def out_of_memory(self, size: int, reserved: int, limit: int, details: str) -> Exception:
-        return MemoryError(f"Out of host memory allocating {size:,} bytes.\n{details}")
-
-
 class DeviceSource:
     """The driver, or any CuPy allocator, on one device."""
+
+    is_pinned = False
+    free_label = "driver-free"
 
     def __init__(
         self,
@@ -64,6 +56,7 @@ class DeviceSource:
         self._flushes = flushes
         # An upstream allocator may be a pool itself, whose memory is in stream order.
         self.is_idle = allocator is None
+        self._may_oversubscribe = False
 
     def acquire(self, nbytes: int) -> Memory | None:
         hooks = list(self._driver.memory_hooks().values())
@@ -73,27 +66,41 @@ class DeviceSource:
         try:
             memory = self._allocate(nbytes)
         except Exception as error:
-            status = getattr(error, "status", None)
-            if not isinstance(error, MemoryError) and status != CUDA_OUT_OF_MEMORY:
+            if not is_out_of_memory(error):
                 raise
         finally:
             address = 0 if memory is None else memory.ptr
             for hook in hooks:
                 hook.alloc_postprocess(device_id=self._device, mem_size=nbytes, mem_ptr=address)
+        if memory is not None and not self.is_idle:
+            identity = self.describe(memory, "identity")
+            self._may_oversubscribe = identity in ("ManagedMemory", "SystemMemory")
         return memory
+
+    def granularity(self, nbytes: int, is_limited: bool) -> int:
+        # The driver rounds up anyway, but what it adds does not count against a limit.
+        return self._driver.granularity if self.is_idle and not is_limited else 1
 
     def capacity(self) -> int:
         return self._driver.streams.call_relaxed(self._driver.total_memory)
+
+    def free_memory(self) -> int:
+        return LARGEST_SIZE if self._may_oversubscribe else self._driver.free_memory()
+
+    def has_other_devices(self) -> bool:
+        return self._driver.device_count() > 1 and len(self._driver.active_devices()) > 1
+
+    def return_finished_blocks(self) -> None:
+        """CuPy keeps only pinned buffers."""
 
     def flush_other_caches(self) -> None:
         for flush in list(self._flushes):
             self._driver.streams.call_relaxed(flush)
 
     def out_of_memory(self, size: int, reserved: int, limit: int, details: str) -> Exception:
-        from cupy_pools._cupy_types import OutOfMemoryError
+        from cupy_pools._cupy_types import OutOfMemoryError, sort_warning
 
-        driver_free = format_size(self._driver.free_memory())
-        details = f"GPU {self._device}: driver-free {driver_free}, {details}"
+        details = f"GPU {self._device}: {details}{sort_warning()}"
         error: Exception = OutOfMemoryError(size, reserved, limit, details)
         return error
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Stats:
-    """Exact counts at one moment. Reserved is live + free + waiting + graph bytes."""
+    """Exact counts at one moment. Reserved is live + free + slack + waiting + graph."""
 
     device: int | None = None
     limit_bytes: int = 0
@@ -14,6 +14,7 @@ class Stats:
     live_bytes: int = 0
     peak_live_bytes: int = 0
     free_bytes: int = 0
+    slack_bytes: int = 0
     waiting_bytes: int = 0
     graph_bytes: int = 0
     largest_free_bytes: int = 0

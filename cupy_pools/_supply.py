@@ -1,4 +1,4 @@
-"""The slow path: how far to grow on a cache miss, and what to try when memory runs out.
+"""The slow path: what to try on a cache miss, and in what order, until memory runs out.
 
 It takes no lock. Other threads and finalizers may use the pool between any two steps.
 """
@@ -6,43 +6,72 @@ It takes no lock. Other threads and finalizers may use the pool between any two 
 import gc
 import threading
 import time
+from collections.abc import Callable
 
-from cupy_pools._native.counters import read_counters
-from cupy_pools._native.heap import LARGE_REQUEST, LARGE_TIER, RESERVE_TIER, SMALL_TIER, Heap
+from cupy_pools._company import Company
+from cupy_pools._driver import is_out_of_memory
+from cupy_pools._eviction import Eviction
+from cupy_pools._native.heap import (
+    LARGE_REQUEST,
+    RESERVE_TIER,
+    SINGLE_TIER,
+    SMALL_TIER,
+    SPLIT_RATIO,
+    SPLIT_TIER,
+    Heap,
+)
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.request import Request
-from cupy_pools._sizes import MIB, Size, format_size, round_up
+from cupy_pools._options import MaxIdle
+from cupy_pools._policy import ALIGNMENT, Outlook, Policy
+from cupy_pools._shortage import Shortage
+from cupy_pools._sizes import LARGEST_SIZE, Size, round_up
 from cupy_pools._sources import Source
 
-_ALIGNMENT = 512
-_FIRST_SMALL_SEGMENT = 2 * MIB
-_LARGEST_SMALL_SEGMENT = 64 * MIB
-_ROOM_PER_SMALL_SEGMENT = 32
 _ROUNDS_AGAINST_OTHER_THREADS = 64
 _PATIENCE_WITH_THREADS = 10.0  # seconds
 _PATIENCE_WITH_GRAPHS = 0.02  # CUDA reports a graph's end some 0.4 ms late
+_PATIENCE_WITH_EVENTS = 0.0002  # less than it takes to pin the smallest segment
 _NAP = 0.0002
 
 
 class Supply:
-    def __init__(self, source: Source, reserve: Size, growth: Size) -> None:
+    is_refusal = staticmethod(is_out_of_memory)
+
+    def __init__(
+        self,
+        source: Source,
+        reserve: Size,
+        growth: Size,
+        max_idle: MaxIdle,
+        company: Company,
+        callbacks: list[Callable[[], object]],
+    ) -> None:
         self.source = source
-        self._reserve = round_up(reserve.resolve(source.capacity), _ALIGNMENT)
-        self._growth = round_up(growth.resolve(source.capacity), _ALIGNMENT)
+        self.company = company
+        self._reserve = round_up(reserve.resolve(source.capacity), ALIGNMENT)
+        self._growth = round_up(growth.resolve(source.capacity), ALIGNMENT)
+        self._policy = Policy(source, max_idle == "auto")
+        self._eviction = Eviction(source, self._policy, max_idle, company)
+        self._callbacks = callbacks
+        self._threads_in_callback: set[int] = set()
+        self.review = self._eviction.review
 
     def fill(self, pool: DevicePool, request: Request) -> None:
         """Serve the request or raise."""
         pool.poll()
         if request.take():
             return
-        if 0 < pool.heap.limit < request.size:
+        if 0 < round_up(pool.heap.limit, ALIGNMENT) < request.size:
             raise self._out_of_memory(pool, request)
-        if self._take_reserve(pool.heap, request) or self._grow(pool.heap, request):
+        if self._take_reserve(pool.heap, request) or self._refill(pool, request):
             return
         if self._reclaim(pool, request):
             return
         gc.collect()
-        if not (self._contend(pool, request) or self._outwait_graphs(pool, request)):
+        if self._contend(pool, request) or self._outwait_graphs(pool, request):
+            return
+        if not self._call_back(pool, request):
             raise self._out_of_memory(pool, request)
 
     def _take_reserve(self, heap: Heap, request: Request) -> bool:
@@ -50,39 +79,95 @@ class Supply:
             return False
         reserve, self._reserve = self._reserve, 0  # so that only one thread takes it
         try:
-            size = min(reserve, _aligned_room(heap))
+            size = self._step_of(reserve, heap)
             return size > 0 and request.grow(size, RESERVE_TIER)
         except BaseException:
             self._reserve = reserve
             raise
 
-    def _grow(self, heap: Heap, request: Request) -> bool:
-        tier = SMALL_TIER if request.size < LARGE_REQUEST else LARGE_TIER
-        if self._growth:
-            step, step_tier = min(self._growth, _aligned_room(heap)), RESERVE_TIER
-        else:
-            step, step_tier = (_small_step(heap) if tier == SMALL_TIER else 0), tier
-        worthwhile = step > request.size and not request.keeps_remainder
-        if worthwhile and request.grow(step, step_tier):
+    def _step_of(self, size: int, heap: Heap) -> int:
+        """Fit the size of a reserve or of a growth step to the pages and to the limit."""
+        granule = max(self.source.granularity(size, True), ALIGNMENT)
+        fitted = min(round_up(size, granule), heap.room() // granule * granule)
+        return fitted or min(size, heap.room() // ALIGNMENT * ALIGNMENT)
+
+    def _refill(self, pool: DevicePool, request: Request) -> bool:
+        """Serve the request while giving up as little of the cache as will do."""
+        outlook = self._policy.assess(pool, request.size)
+        if self._reuse(request):
             return True
-        return request.grow(request.size, tier)
+        if self.source.is_pinned and self._avoid_pinning(pool, request):
+            return True
+        size, tier = self._segment_for(pool, request, outlook)
+        if request.size > outlook.room:
+            pool.share()
+            if self._reuse(request):
+                return True
+            self._eviction.make_room(pool, size, outlook)
+        else:
+            self._eviction.keep_within_max_idle(pool, size, outlook)
+        return request.take() or self._grow(request, size, tier)
+
+    def _reuse(self, request: Request) -> bool:
+        # Nothing is released during a capture, and its graph holds whatever it adds.
+        must_split = request.is_captured and request.size >= LARGE_REQUEST
+        return request.take() or (
+            must_split and request.split_idle_segment(request.size * SPLIT_RATIO)
+        )
+
+    def _avoid_pinning(self, pool: DevicePool, request: Request) -> bool:
+        """Pinning is slow enough to be worth two more looks, if neither keeps us waiting."""
+        deadline = time.monotonic() + _PATIENCE_WITH_EVENTS
+        while pool.holds.waiting_bytes >= request.size and time.monotonic() < deadline:
+            pool.poll()
+            if request.take():
+                return True
+        could_serve = min(pool.heap.reserve_bytes, pool.free_bytes()) >= request.size
+        if could_serve and self._eviction.is_alone(pool) and pool.is_stream_idle():
+            pool.share()
+            return request.take()
+        return False
+
+    def _segment_for(
+        self, pool: DevicePool, request: Request, outlook: Outlook
+    ) -> tuple[int, int]:
+        if self._growth and (step := self._step_of(self._growth, pool.heap)) > request.size:
+            return step, RESERVE_TIER
+        return self._policy.segment_for(pool, request.size, outlook)
+
+    def _grow(self, request: Request, size: int, tier: int) -> bool:
+        if not request.keeps_remainder and request.grow(size, tier):
+            return True
+        exact_tier = SMALL_TIER if request.size < LARGE_REQUEST else SINGLE_TIER
+        is_untried = size != request.size or request.keeps_remainder
+        return is_untried and request.grow(request.size, exact_tier)
 
     def _reclaim(self, pool: DevicePool, request: Request) -> bool:
+        self.source.return_finished_blocks()
         pool.poll()
         pool.share()
         # A reserve is there to be split. Other idle segments go back to the driver
         # first, since a segment of the right size strands nothing.
-        if request.take_from_tier(RESERVE_TIER):
+        if request.take_any_hole(RESERVE_TIER):
             return True
-        pool.release()
+        self._policy.note_eviction(pool.release())
         self.source.flush_other_caches()
-        return (
-            request.take()
-            or self._grow(pool.heap, request)
-            # CuPy's pool would cut any hole that is left, so failing is not an option.
-            or request.take_from_tier(LARGE_TIER)
-            or request.take_from_tier(SMALL_TIER)
-        )
+        if request.take():
+            return True
+        outlook = self._policy.assess(pool, request.size)
+        size, tier = self._segment_for(pool, request, outlook)
+        return self._grow(request, size, tier) or self._cut_any_hole(pool, request)
+
+    def _cut_any_hole(self, pool: DevicePool, request: Request) -> bool:
+        """CuPy's pool would cut any hole that is left, so failing is not an option."""
+        if request.take_any_hole(SMALL_TIER) or request.take_any_hole(SPLIT_TIER):
+            return True
+        if request.split_idle_segment(LARGEST_SIZE):
+            return True
+        if not request.open_slack():
+            return False
+        pool.share()
+        return request.take_any_hole(SPLIT_TIER)
 
     def _contend(self, pool: DevicePool, request: Request) -> bool:
         """Reclaim again for as long as other threads may have taken what we made free."""
@@ -110,36 +195,26 @@ class Supply:
                 return True
         return False
 
+    def _call_back(self, pool: DevicePool, request: Request) -> bool:
+        thread = threading.get_ident()
+        if thread in self._threads_in_callback:
+            return False  # the callback itself has run out of memory
+        try:
+            self._threads_in_callback.add(thread)
+            for callback in list(self._callbacks):
+                callback()
+                if self._contend(pool, request):
+                    return True
+        finally:
+            self._threads_in_callback.discard(thread)
+        return False
+
     def _out_of_memory(self, pool: DevicePool, request: Request) -> Exception:
-        counters = read_counters(pool)
-        limit, graph_bytes = pool.heap.limit, pool.holds.graph_bytes()
-        figures = {
-            "requested": request.size,
-            "live": counters["live_bytes"],
-            "cached": counters["free_bytes"],
-            "largest free": counters["largest_free_bytes"],
-        }
-        details = ", ".join(f"{name} {format_size(size)}" for name, size in figures.items())
-        details += f", limit {format_size(limit) if limit else 'none'}."
-        if graph_bytes:
-            details += f"\nCUDA graphs hold {format_size(graph_bytes)} more."
-            if pool.heap.live_bytes + request.size <= (limit or self.source.capacity()):
-                details += (
-                    " Drop the graphs that you no longer launch, or pass "
-                    "protect_graphs=False to let graphs share memory as on CuPy's pool."
-                )
-        return self.source.out_of_memory(request.size, pool.heap.reserved_bytes, limit, details)
-
-
-def _aligned_room(heap: Heap) -> int:
-    return heap.room() // _ALIGNMENT * _ALIGNMENT
-
-
-def _small_step(heap: Heap) -> int:
-    """Grow by half each time, but never let one small array pin much of what is left."""
-    step = round_up(heap.small_segment_bytes // 2 + 1, _FIRST_SMALL_SEGMENT)
-    affordable = heap.room() // _ROOM_PER_SMALL_SEGMENT // _ALIGNMENT * _ALIGNMENT
-    return min(step, _LARGEST_SMALL_SEGMENT, affordable)
+        details = Shortage.measure(pool, self.source, request.size).explain(
+            self.source.free_label
+        )
+        heap = pool.heap
+        return self.source.out_of_memory(request.size, heap.reserved_bytes, heap.limit, details)
 
 
 def _activity(heap: Heap) -> tuple[int, int, int]:

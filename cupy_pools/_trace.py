@@ -4,13 +4,13 @@ import os
 import weakref
 from pathlib import Path
 
-from cupy_pools import _install
 from cupy_pools._exit_report import at_exit, choose_destination
+from cupy_pools._installed import installed_pool
 from cupy_pools._options import TRACE_VARIABLE, as_switch, explains_keywords
 from cupy_pools._pool import Pool
 from cupy_pools._recorder import Recorder
 from cupy_pools._report import PathLike
-from cupy_pools._trace_file import TraceFile, warn
+from cupy_pools._trace_file import TraceFile
 
 _open_traces: "list[Trace]" = []
 
@@ -26,7 +26,7 @@ class Trace:
         self._follows_installation = pool is None
         self._cancel_close = at_exit(self.close)
         _open_traces.append(self)
-        self._watch(_install._installed_pool() if pool is None else pool)
+        self._watch(installed_pool() if pool is None else pool)
 
     def _watch(self, pool: Pool | None) -> None:
         if pool is None or pool in self._pools:
@@ -45,9 +45,6 @@ class Trace:
         for pool in list(self._pools):
             pool._ignore(self._recorder)
         self._recorder.close()
-        installed = _install._installed_pool() if self._follows_installation else None
-        if installed is not None and installed not in self._pools:
-            warn(f"the trace {str(self._file.path)!r} lacks a pool that was installed later")
 
     def __enter__(self) -> "Trace":
         return self
@@ -66,7 +63,7 @@ def trace(file: PathLike, *, pool: Pool | None = None) -> Trace:
     """
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"file={file!r} is not a path")
-    if pool is None and _install._installed_pool() is None:
+    if pool is None and installed_pool() is None:
         raise RuntimeError("no pool is installed: call cupy_pools.install(), or pass pool=")
     if pool is not None and not isinstance(pool, Pool):
         raise TypeError(f"pool={pool!r} is not a pool of cupy_pools, or None")
@@ -101,7 +98,7 @@ def follow_installation() -> None:
     """Add the installed pool to the traces that were given none."""
     for recording in list(_open_traces):
         if recording._follows_installation:
-            recording._watch(_install._installed_pool())
+            recording._watch(installed_pool())
 
 
 def _abandon_inherited_traces() -> None:

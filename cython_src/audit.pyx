@@ -4,7 +4,7 @@ import gc
 
 from .addresses cimport table_get
 from .blocks cimport bin_of
-from .heap cimport Heap, Lane, Segment
+from .heap cimport Heap, Lane
 from .holds cimport Claim, Fence, Graph, Holds
 from .nodes cimport (
     ALIGNMENT,
@@ -15,10 +15,11 @@ from .nodes cimport (
     LEVELS,
     NODES_PER_CHUNK,
     PARKED,
+    SINGLE,
     SLAB,
+    SLACK,
     SLOT,
     SLOT_CLASSES,
-    SMALL,
     SPARE,
     TIERS,
     Arena,
@@ -30,6 +31,7 @@ from .nodes cimport (
     slab_of,
 )
 from .pool cimport DevicePool
+from .segments cimport Segment
 from .slabs cimport class_of
 
 
@@ -47,6 +49,7 @@ cdef class Audit:
     cdef dict slots  # the addresses of each slab's slots
     cdef set listed  # blocks on an all-blocks list that no other list has shown yet
     cdef size_t described
+    cdef size_t slack_bytes
     cdef size_t free_blocks
     cdef size_t slabs_with_room
 
@@ -61,20 +64,22 @@ cdef class Audit:
 
     cdef int segments(self) except -1:
         cdef Segment segment
-        cdef size_t reserved = 0, small = 0, end = 0
+        cdef size_t reserved = 0, end = 0
+        by_tier = [0] * <int>TIERS
         spans = []
         for segment in self.heap.segments:
             require(segment.first.before == NULL, "a segment has a block before its first")
             self.all_blocks(segment)
             spans.append((segment.first.address, segment.size))
             reserved += segment.size
-            small += segment.size if segment.first.tier == SMALL else 0
+            by_tier[segment.first.tier] += segment.size
         for address, size in sorted(spans):
             require(address >= end, "segments overlap")
             end = address + size
         require(reserved == self.heap.reserved_bytes, "reserved bytes")
         require(reserved <= self.heap.peak_reserved_bytes, "peak reserved bytes")
-        require(small == self.heap.small_segment_bytes, "small segment bytes")
+        require(by_tier == self.engine.tier_bytes, "the bytes of each tier")
+        require(self.slack_bytes == self.engine.slack_bytes, "slack bytes")
         return 0
 
     cdef int all_blocks(self, Segment segment) except -1:
@@ -95,7 +100,14 @@ cdef class Audit:
                 )
             if block.state != FREE:
                 self.taken[<size_t>block.arena] += 1
-            if block.state == SLAB:
+            require(
+                (block.state == SLACK) == (block.tier == SINGLE and block.before != NULL),
+                "a single segment is split",
+            )
+            if block.state == SLACK:
+                require(block.before.state != FREE and block.after == NULL, "stray slack")
+                self.slack_bytes += block.size
+            elif block.state == SLAB:
                 require(slab_in(block).block == block, "a slab's block")
                 self.slots[<size_t>slab_in(block)] = []
             else:
@@ -246,6 +258,10 @@ cdef class Audit:
         require(count == self.heap.live_blocks, "live blocks")
         require(total == self.heap.live_bytes, "live bytes")
         while block != NULL:
+            require(
+                block.size <= self.heap.page_mask or not block.address & self.heap.page_mask,
+                "a block does not start on a page",
+            )
             require(not block.marked or block.address in pool.marks, "a lost mark")
             block = block.next
         for index in range(pool.raw_blocks.capacity):

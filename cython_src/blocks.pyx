@@ -3,7 +3,18 @@
 from libc.stdint cimport uint64_t
 
 from .nodes cimport (
-    ALIGNMENT, BINS_PER_LEVEL, FREE, LEVELS, TIERS, new_node, push, recycle_node, unlink
+    ALIGNMENT,
+    BINS_PER_LEVEL,
+    FREE,
+    LEVELS,
+    SINGLE,
+    SLACK,
+    SPLIT,
+    TIERS,
+    new_node,
+    push,
+    recycle_node,
+    unlink,
 )
 
 cdef extern from *:
@@ -61,6 +72,10 @@ cdef inline void unlist(Engine* engine, Block* block) noexcept:
     engine.free_blocks -= 1
 
 
+cdef inline size_t gap_before(Block* block, Search* search) noexcept:
+    return -block.address & search.mask
+
+
 cdef inline Block* best_in_bin(
     Engine* engine, Search* search, int index, size_t probes
 ) noexcept:
@@ -68,7 +83,10 @@ cdef inline Block* best_in_bin(
     cdef Block* best = NULL
     while block != NULL and probes:
         engine.steps += 1
-        if search.size <= block.size <= search.ceiling and block.epoch < search.before:
+        if (
+            search.size + gap_before(block, search) <= block.size <= search.ceiling
+            and block.epoch < search.before
+        ):
             if block.size == search.size:
                 return block
             if best == NULL or block.size < best.size:
@@ -89,30 +107,62 @@ cdef Block* find(Engine* engine, Search* search) noexcept:
 
 
 cdef Block* find_overlooked(Engine* engine, Search* search) noexcept:
-    """Search the whole of the request's own bin, of which `find` sees only the start."""
-    return best_in_bin(engine, search, bin_of(search.size), <size_t>-1)
+    """Search in full the bins where some blocks fit and some do not, then one more."""
+    cdef int index = bin_of(search.size)
+    cdef int last_in_doubt = bin_of(search.size + search.mask)
+    cdef Block* block = NULL
+    while block == NULL and 0 <= index <= last_in_doubt:
+        block = best_in_bin(engine, search, index, <size_t>-1)
+        index = next_occupied_bin(search.bins, index)
+    if block == NULL and index >= 0 and search.mask:
+        block = best_in_bin(engine, search, index, PROBES)
+    return block
 
 
-cdef void carve(Engine* engine, Block* block, size_t size, Arena* taker) noexcept:
-    """Take the first `size` bytes of a free block. The caller sets its state."""
+cdef inline void change_tier(Engine* engine, Block* unlisted, int tier) noexcept:
+    engine.tier_bytes[unlisted.tier] -= unlisted.size
+    engine.tier_bytes[tier] += unlisted.size
+    unlisted.tier = tier
+
+
+cdef inline Block* split_at(Engine* engine, Block* block, size_t size) noexcept:
+    """Shorten an unlisted block to `size`, and return the rest."""
+    cdef Block* rest = new_node(engine)
+    rest.address = block.address + size
+    rest.size = block.size - size
+    rest.arena = block.arena
+    rest.tier = block.tier
+    rest.epoch = block.epoch
+    rest.before = block
+    rest.after = block.after
+    if rest.after != NULL:
+        rest.after.before = rest
+    block.after = rest
+    block.size = size
+    return rest
+
+
+cdef Block* carve(Engine* engine, Block* block, Search* search, Arena* taker) noexcept:
+    """Take what was searched for from the start of a free block. The caller sets its state."""
+    cdef size_t gap = gap_before(block, search)
     cdef Block* rest
     unlist(engine, block)
-    if block.size > size:
-        rest = new_node(engine)
-        rest.address = block.address + size
-        rest.size = block.size - size
-        rest.arena = block.arena
-        rest.tier = block.tier
-        rest.epoch = block.epoch
-        rest.before = block
-        rest.after = block.after
-        if rest.after != NULL:
-            rest.after.before = rest
-        block.after = rest
-        block.size = size
-        list_as_free(engine, rest)
+    if gap:
+        block = split_at(engine, block, gap)
+        list_as_free(engine, block.before)
+    if block.size > search.size:
+        if search.splits:
+            change_tier(engine, block, SPLIT)
+        rest = split_at(engine, block, search.size)
+        if block.tier == SINGLE:
+            rest.state = SLACK
+            rest.arena.taken += 1
+            engine.slack_bytes += rest.size
+        else:
+            list_as_free(engine, rest)
     block.arena = taker
     taker.taken += 1
+    return block
 
 
 cdef inline bint can_merge(Arena* arena, Block* neighbour) noexcept:
@@ -143,11 +193,17 @@ cdef inline void merge_into(Engine* engine, Block* block, Arena* arena) noexcept
         unlist(engine, block)
         swallow_next(engine, block)
     block.arena = arena
+    if block.tier == SPLIT and block.before == block.after == NULL:
+        change_tier(engine, block, SINGLE)
     list_as_free(engine, block)
 
 
 cdef void give_back(Engine* engine, Block* block) noexcept:
     block.arena.taken -= 1
+    if block.tier == SINGLE and block.after != NULL:
+        block.after.arena.taken -= 1
+        engine.slack_bytes -= block.after.size
+        swallow_next(engine, block)
     merge_into(engine, block, block.arena)
 
 
@@ -160,8 +216,16 @@ cdef Block* add_segment(
     block.arena = arena
     block.tier = tier
     block.epoch = 0
+    engine.tier_bytes[tier] += size
     list_as_free(engine, block)
     return block
+
+
+cdef void free_slack(Engine* engine, Block* slack) noexcept:
+    """Make its segment SPLIT. The caller then gives it back like any block."""
+    engine.slack_bytes -= slack.size
+    change_tier(engine, slack, SPLIT)
+    change_tier(engine, slack.before, SPLIT)
 
 
 cdef void remove_segment(Engine* engine, Block* first) noexcept:
@@ -170,6 +234,7 @@ cdef void remove_segment(Engine* engine, Block* first) noexcept:
     while first != NULL:
         block = first
         first = block.after
+        engine.tier_bytes[block.tier] -= block.size
         unlist(engine, block)
         recycle_node(engine, block)
 

@@ -25,6 +25,7 @@ def read_counters(DevicePool pool not None):
         "live_bytes": heap.live_bytes,
         "peak_live_bytes": pool.peak_live_bytes,
         "free_bytes": pool.free_bytes(),
+        "slack_bytes": heap.engine.slack_bytes,
         "waiting_bytes": pool.holds.waiting_bytes,
         "graph_bytes": pool.holds.graph_bytes(),
         "largest_free_bytes": largest,

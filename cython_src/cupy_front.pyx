@@ -4,6 +4,7 @@ cimport cython
 
 from .front cimport Front, byte_count, current_pool, round_up
 from .pool cimport is_abandoned
+from .segments cimport memory_at
 from .streams cimport has_hooks
 
 
@@ -35,7 +36,7 @@ cdef int drop_with_hooks(DevicePool pool, Block* block, size_t handle_id) except
 
 cdef upstream_attribute(DevicePool pool, Block* block, str name):
     """Look up `identity`, `prefetch` or `advise` on the memory that a block is cut from."""
-    memory = None if block == NULL else pool.heap.memory_at(block.address)
+    memory = None if block == NULL else memory_at(pool.heap, block.address)
     return pool.heap.source.describe(memory, name)
 
 

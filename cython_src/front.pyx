@@ -38,9 +38,12 @@ cdef class Front:
 
     def _used_pools(self):
         """Return this process's pools by device. Makes no driver call."""
-        if self._is_inherited():
-            return {}
-        return {pool.device: pool for pool in list(self._pools.values())}
+        cdef DevicePool pool
+        return {
+            pool.device: pool
+            for pool in list(self._pools.values())
+            if not is_inherited(pool.streams)
+        }
 
     def allocate(self, nbytes):
         """allocate(nbytes) -> int
@@ -66,7 +69,7 @@ cdef class Front:
             return
         if address > 0 and address.bit_length() <= 64:
             for pool in self._pools.values():
-                if pool.free_raw(address):
+                if pool.free_raw(address, False):
                     return
         raise ValueError(
             f"cannot deallocate {address:#x}: this pool's allocate() did not return "

@@ -1,6 +1,6 @@
 cimport cython
 
-from .nodes cimport Arena, Block, Engine
+from .nodes cimport TIERS, Arena, Block, Engine
 from .streams cimport Streams, StreamState
 
 
@@ -8,9 +8,16 @@ cdef enum:
     SMALLEST_LARGE = 1048576
 
 
+# For each tier, the largest free block that may be cut; 0 leaves the tier alone.
+cdef struct Ceilings:
+    size_t of[<int>TIERS]
+    size_t to_split  # the largest idle SINGLE segment that may become SPLIT
+
+
 @cython.final
 cdef class Lane:
     cdef Arena arena
+    cdef Arena* commons  # where new memory, and what has crossed a barrier, goes
     cdef StreamState stream
     # The rest is for the lane that a stream has within one capture.
     cdef Lane home
@@ -18,15 +25,6 @@ cdef class Lane:
     cdef unsigned int borrows_before  # it may take what its home dropped before this
     cdef bint has_borrowed
     cdef object __weakref__
-
-
-@cython.final
-@cython.no_gc
-cdef class Segment:
-    cdef object memory
-    cdef Streams streams
-    cdef Block* first
-    cdef size_t size
 
 
 @cython.final
@@ -40,12 +38,15 @@ cdef class Heap:
     cdef dict lanes
     cdef Lane recent_lane
     cdef size_t lanes_to_sweep_at
+    cdef size_t page_mask  # blocks of a page or more start on a page; 0 on a device
     cdef readonly size_t lanes_made
     cdef readonly set calls_in_flight  # of (segment, thread)
     cdef size_t bytes_in_flight
     cdef public size_t limit
+    cdef public size_t stranding_budget
+    cdef public size_t granule  # rounding up to this is not worth a new segment
+    cdef public bint cuts_any_hole  # however small the request, if it is large
     cdef readonly size_t reserved_bytes
-    cdef readonly size_t small_segment_bytes
     cdef readonly size_t live_bytes
     cdef readonly size_t live_blocks
     cdef size_t peak_reserved_bytes
@@ -55,15 +56,12 @@ cdef class Heap:
     cdef Lane lane_of(self, StreamState stream)
     cdef Lane add_lane(self, key, Lane lane)
     cdef int sweep_lanes(self) except -1
-    cdef Block* cut(self, Lane lane, size_t size, int tier, size_t ceiling) noexcept
+    cdef Block* cut(self, Lane lane, size_t size, Ceilings* ceilings) noexcept
     cdef Block* take(self, Lane lane, size_t size) noexcept
-    cdef Block* take_from_tier(self, Lane lane, size_t size, int tier) noexcept
+    cdef Block* take_within(self, Lane lane, size_t size, Ceilings* ceilings) noexcept
     cdef Block* lend(self, Block* block) noexcept
     cdef void retire(self, Block* block) noexcept
     cdef void put_back(self, Block* block) noexcept
+    cpdef size_t unspent_budget(self) noexcept
     cpdef size_t room(self) noexcept
-    cdef bint grow(self, Lane lane, size_t size, int tier) except -1
     cdef int share(self, unsigned int before) except -1
-    cdef bint is_idle(self, Segment segment, Lane only, unsigned int before) noexcept
-    cdef size_t release(self, Lane only, size_t wanted, unsigned int before) except? 0
-    cdef memory_at(self, size_t address)

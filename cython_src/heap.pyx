@@ -1,4 +1,4 @@
-"""One device's memory: its segments, and the lanes that own their free blocks.
+"""One device's memory: the lanes that own its free blocks, and cutting blocks from them.
 
 Note [Lanes]
 A dropped block may still be in use by queued kernels, so it returns to the lane of the
@@ -15,63 +15,80 @@ Overwriting an attribute can call out too. Cython up to 3.3.0 finalises the old 
 while the attribute still points to it, so a local `_displaced` keeps it alive until then.
 """
 
-import threading
 import weakref
-from operator import itemgetter
 
 cimport cython
-from cpython.pylifecycle cimport Py_IsInitialized
-from cpython.ref cimport Py_INCREF
 from libc.stdint cimport SIZE_MAX, UINT32_MAX, uint32_t
 
 from .blocks cimport (
-    Search,
-    add_segment,
-    carve,
-    find,
-    find_overlooked,
-    give_back,
-    reassign,
-    remove_segment,
-    transfer,
+    Search, carve, find, find_overlooked, give_back, reassign, transfer
 )
 from .nodes cimport (
-    FREE,
+    ALIGNMENT,
+    DROPPED,
     IN_USE,
-    LARGE,
     LARGEST_SLOT,
     RESERVE,
+    SINGLE,
     SLOT,
     SMALL,
+    SPLIT,
+    UNTOUCHED,
     free_chunks,
     push,
     stock_nodes,
     unlink,
 )
 from .slabs cimport close_empty_slabs, give_back_slot, open_slab, slab_size, take_slot
-from .streams cimport is_inherited
 
 cdef size_t LARGEST_SEGMENT = <size_t>1 << 47
 
-# A split segment cannot be released while one piece lives, so a large block is not cut
-# for a request that is many times smaller while the driver can still supply memory.
-cdef size_t LARGEST_SPLIT_RATIO = 8
+cdef enum:
+    # See Note [Stranding].
+    SLACK_DIVISOR = 4
+    LARGEST_SPLIT_RATIO = 8
 
-SMALL_TIER, LARGE_TIER, RESERVE_TIER = <int>SMALL, <int>LARGE, <int>RESERVE
+SMALL_TIER, SINGLE_TIER = <int>SMALL, <int>SINGLE
+SPLIT_TIER, RESERVE_TIER = <int>SPLIT, <int>RESERVE
 LARGE_REQUEST = <int>SMALLEST_LARGE
+SPLIT_RATIO = <int>LARGEST_SPLIT_RATIO
 
 
 cdef inline Search* plan(
-    Search* search, Arena* arena, int tier, size_t size, size_t ceiling, uint32_t before
+    Search* search, Arena* arena, size_t size, size_t mask, Ceilings* ceilings, uint32_t before
 ) noexcept:
     """Write the searches of one arena, and return where the next arena's go."""
-    if arena.bins[tier].levels:
-        search[0] = Search(&arena.bins[tier], size, ceiling, before)
-        search += 1
-    if arena.bins[<int>RESERVE].levels:  # which is there to be split
-        search[0] = Search(&arena.bins[<int>RESERVE], size, SIZE_MAX, before)
+    cdef int tier
+    for tier in range(<int>TIERS):
+        if ceilings.of[tier] and arena.bins[tier].levels:
+            search[0] = Search(&arena.bins[tier], size, ceilings.of[tier], mask, before, False)
+            search += 1
+    if ceilings.to_split > size and arena.bins[<int>SINGLE].levels:
+        search[0] = Search(
+            &arena.bins[<int>SINGLE], size, ceilings.to_split, mask, before, True
+        )
         search += 1
     return search
+
+
+cdef inline void set_usual_ceilings(Ceilings* ceilings, Heap heap, size_t size) noexcept:
+    cdef size_t affordable
+    ceilings.of[<int>RESERVE] = SIZE_MAX  # which is there to be split
+    if size < SMALLEST_LARGE:
+        ceilings.of[<int>SMALL] = SIZE_MAX
+        ceilings.of[<int>SINGLE] = ceilings.of[<int>SPLIT] = ceilings.to_split = 0
+        return
+    affordable = heap.unspent_budget()
+    ceilings.of[<int>SMALL] = 0
+    ceilings.of[<int>SINGLE] = size + max(
+        min(affordable, size // SLACK_DIVISOR), -size & (heap.granule - 1)
+    )
+    ceilings.of[<int>SPLIT] = SIZE_MAX if heap.cuts_any_hole else size * LARGEST_SPLIT_RATIO
+    ceilings.to_split = min(affordable, ceilings.of[<int>SPLIT])
+
+
+cdef inline size_t mask_for(Heap heap, size_t size) noexcept:
+    return heap.page_mask if size > heap.page_mask else 0
 
 
 @cython.final
@@ -82,20 +99,12 @@ cdef class Lane:
 
 
 @cython.final
-@cython.no_gc
-cdef class Segment:
-    def __dealloc__(self):
-        # A forked child must not call CUDA, and at exit other threads may still run.
-        if self.memory is not None and (is_inherited(self.streams) or not Py_IsInitialized()):
-            Py_INCREF(self.memory)
-
-
-@cython.final
 cdef class Heap:
     def __cinit__(self, Streams streams, source):
         self.streams = streams
         self.source = source
         self.source_is_idle = source.is_idle
+        self.granule = ALIGNMENT
         self.segments = {}
         self.lanes = {}
         self.calls_in_flight = set()
@@ -117,6 +126,8 @@ cdef class Heap:
         cdef Lane other
         if <size_t>len(self.lanes) >= self.lanes_to_sweep_at:
             self.sweep_lanes()
+        if lane.commons == NULL:
+            lane.commons = &self.shared
         # A lone stream merges with shared neighbours, so that its memory is one list.
         # Two would take a reserve from each other, at a barrier each time.
         if self.lanes_made == 0:
@@ -144,15 +155,18 @@ cdef class Heap:
         self.lanes_to_sweep_at = 2 * len(self.lanes) + 16
         return 0
 
-    cdef Block* cut(self, Lane lane, size_t size, int tier, size_t ceiling) noexcept:
-        cdef Search searches[6]
+    cdef Block* cut(self, Lane lane, size_t size, Ceilings* ceilings) noexcept:
+        cdef Search searches[3 * (<int>TIERS + 1)]
         cdef Search* search = searches
         cdef Block* block = NULL
+        cdef size_t mask = mask_for(self, size)
         cdef int count, i
-        search = plan(search, &lane.arena, tier, size, ceiling, UINT32_MAX)
+        search = plan(search, &lane.arena, size, mask, ceilings, UINT32_MAX)
         if lane.borrows_before:
-            search = plan(search, &lane.home.arena, tier, size, ceiling, lane.borrows_before)
-        count = plan(search, &self.shared, tier, size, ceiling, UINT32_MAX) - searches
+            search = plan(search, &lane.home.arena, size, mask, ceilings, lane.borrows_before)
+        if lane.commons != &lane.arena:
+            search = plan(search, lane.commons, size, mask, ceilings, UINT32_MAX)
+        count = search - searches
         for i in range(count):
             block = find(&self.engine, &searches[i])
             if block != NULL:
@@ -167,40 +181,39 @@ cdef class Heap:
                 return NULL
         if lane.borrows_before and block.arena == &lane.home.arena:
             lane.has_borrowed = True
-        carve(&self.engine, block, size, &lane.arena)
-        return block
+        return carve(&self.engine, block, &searches[i], &lane.arena)
 
     cdef Block* take(self, Lane lane, size_t size) noexcept:
         """Return a block from the cache, or NULL."""
         cdef Block* block = NULL
+        cdef Ceilings ceilings
         self.engine.steps = 0
         if size > LARGEST_SEGMENT or not stock_nodes(&self.engine):
             return NULL
-        if size >= SMALLEST_LARGE:
-            return self.lend(self.cut(lane, size, LARGE, size * LARGEST_SPLIT_RATIO))
         # A capture takes no slots: its graph would hold a whole slab for each size.
-        if size <= LARGEST_SLOT and lane.home is None:
+        if size <= LARGEST_SLOT and lane.home is None and not size & mask_for(self, size):
             block = take_slot(&self.engine, &lane.arena, size)
             if block == NULL:
-                block = self.cut(lane, slab_size(size), SMALL, SIZE_MAX)
+                set_usual_ceilings(&ceilings, self, size)
+                block = self.cut(lane, slab_size(size), &ceilings)
                 if block != NULL:
                     open_slab(&self.engine, block, size)
                     block = take_slot(&self.engine, &lane.arena, size)
         if block == NULL:
-            block = self.cut(lane, size, SMALL, SIZE_MAX)
+            set_usual_ceilings(&ceilings, self, size)
+            block = self.cut(lane, size, &ceilings)
         return self.lend(block)
 
-    cdef Block* take_from_tier(self, Lane lane, size_t size, int tier) noexcept:
-        """Return any block of one tier that is large enough, or NULL."""
+    cdef Block* take_within(self, Lane lane, size_t size, Ceilings* ceilings) noexcept:
         self.engine.steps = 0
         if size > LARGEST_SEGMENT or not stock_nodes(&self.engine):
             return NULL
-        return self.lend(self.cut(lane, size, tier, SIZE_MAX))
+        return self.lend(self.cut(lane, size, ceilings))
 
     cdef Block* lend(self, Block* block) noexcept:
         if block != NULL:
             block.state = IN_USE
-            block.untouched = block.epoch == 0
+            block.history = UNTOUCHED if block.epoch == 0 else DROPPED
             block.epoch = self.streams.epoch
             push(&self.engine.in_use, block)
             self.live_bytes += block.size
@@ -212,6 +225,7 @@ cdef class Heap:
         unlink(&self.engine.in_use, block)
         block.epoch = self.streams.epoch
         block.marked = False
+        block.history = DROPPED
         self.live_bytes -= block.size
         self.live_blocks -= 1
 
@@ -224,6 +238,18 @@ cdef class Heap:
                 reassign(block, &(<Lane>block.arena.owner).home.arena)
         give_back(&self.engine, block)
 
+    @property
+    def small_bytes(self):
+        return self.engine.tier_bytes[<int>SMALL]
+
+    @property
+    def reserve_bytes(self):
+        return self.engine.tier_bytes[<int>RESERVE]
+
+    cpdef size_t unspent_budget(self) noexcept:
+        cdef size_t spent = self.engine.slack_bytes + self.engine.tier_bytes[<int>SPLIT]
+        return self.stranding_budget - min(spent, self.stranding_budget)
+
     cpdef size_t room(self) noexcept:
         """Return how much more may be reserved under the limit."""
         cdef size_t spoken_for = self.reserved_bytes + self.bytes_in_flight
@@ -231,101 +257,11 @@ cdef class Heap:
             return LARGEST_SEGMENT
         return min(self.limit - min(spoken_for, self.limit), LARGEST_SEGMENT)
 
-    cdef bint grow(self, Lane lane, size_t size, int tier) except -1:
-        """Add a segment that `lane` can use. Return False if there is no room."""
-        cdef Segment segment = Segment()
-        cdef Arena* arena = &self.shared if self.source_is_idle else &lane.arena
-        cdef size_t address
-        segment.streams = self.streams
-        segment.size = size
-        call = (segment, threading.get_ident())
-        if size > self.room():
-            return False
-        self.calls_in_flight.add(call)
-        self.bytes_in_flight += size
-        try:
-            segment.memory = self.source.acquire(size)
-            if segment.memory is None:
-                return False
-            address = segment.memory.ptr
-        finally:
-            self.bytes_in_flight -= size
-            self.calls_in_flight.remove(call)
-        if not stock_nodes(&self.engine):
-            raise MemoryError("no host memory is left for the pool's own books")
-        self.segments[segment] = None
-        segment.first = add_segment(&self.engine, arena, address, size, tier)
-        if not self.source_is_idle:
-            segment.first.epoch = self.streams.epoch  # a barrier under way does not cover it
-        self.reserved_bytes += size
-        self.small_segment_bytes += size if tier == SMALL else 0
-        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
-        self.driver_allocations += 1
-        return True
-
     cdef int share(self, unsigned int before) except -1:
         """Offer every stream what was dropped before the barrier at epoch `before`."""
         cdef Lane lane
         for lane in self.lanes.values():
-            if lane.graph is None:
+            if lane.graph is None and lane.commons != &lane.arena:
                 close_empty_slabs(&self.engine, &lane.arena)
-                transfer(&self.engine, &lane.arena, &self.shared, before)
+                transfer(&self.engine, &lane.arena, lane.commons, before)
         return 0
-
-    cdef bint is_idle(self, Segment segment, Lane only, unsigned int before) noexcept:
-        cdef Block* block = segment.first
-        cdef bint wanted = only is None
-        while block != NULL:
-            if block.state != FREE or block.epoch >= before:
-                return False
-            if block.arena != &self.shared:
-                if (<Lane>block.arena.owner).graph is not None:
-                    return False
-                if only is not None and block.arena != &only.arena:
-                    return False
-                wanted = True
-            block = block.after
-        return wanted
-
-    cdef size_t release(self, Lane only, size_t wanted, unsigned int before) except? 0:
-        """Return idle segments to the source, largest first, until `wanted` bytes went."""
-        cdef Lane lane
-        cdef Segment segment
-        cdef size_t released = 0
-        for lane in self.lanes.values():
-            if only is None or lane is only:
-                close_empty_slabs(&self.engine, &lane.arena)
-        idle = [
-            (segment.size, segment)
-            for segment in list(self.segments)
-            if self.is_idle(segment, only, before)
-        ]
-        for _, segment in sorted(idle, key=itemgetter(0), reverse=True):
-            if released >= wanted:
-                break
-            call = (segment, threading.get_ident())
-            # Each release lets other threads run, which may take or release the rest.
-            if segment.first == NULL or not self.is_idle(segment, only, before):
-                continue
-            self.calls_in_flight.add(call)
-            del self.segments[segment]
-            self.small_segment_bytes -= segment.size if segment.first.tier == SMALL else 0
-            remove_segment(&self.engine, segment.first)
-            segment.first = NULL
-            self.reserved_bytes -= segment.size
-            self.bytes_in_flight += segment.size
-            _displaced = segment.memory
-            segment.memory = None
-            _displaced = None
-            self.bytes_in_flight -= segment.size
-            self.driver_releases += 1
-            self.calls_in_flight.remove(call)
-            released += segment.size
-        self.sweep_lanes()
-        return released
-
-    cdef memory_at(self, size_t address):
-        cdef Segment segment
-        for segment in self.segments:
-            if segment.first.address <= address < segment.first.address + segment.size:
-                return segment.memory

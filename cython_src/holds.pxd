@@ -32,7 +32,7 @@ cdef class Graph:
 cdef class Holds:
     cdef Heap heap
     cdef Streams streams
-    cdef int device
+    cdef int device  # -1 for pinned memory, which every device can reach
     cdef dict graphs
     cdef dict fences
     cdef dict open_fences

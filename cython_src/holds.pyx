@@ -129,7 +129,7 @@ cdef class Holds:
     cdef int record(self, Fence fence) except -1:
         if fence.stream is None:
             return 0
-        if self.streams.is_lost(fence.stream) and fence.stream.device == self.device:
+        if self.streams.is_lost(fence.stream) and self.device in (fence.stream.device, -1):
             # One fence for all of these, or each poll would take longer than the last.
             self.seal(fence)
             self.open_fence(None).claims.extend(fence.claims)
@@ -211,7 +211,7 @@ cdef class Holds:
     cdef unsigned int barrier(self) except 0:
         """Wait for the device. Return the epoch before which every drop is now safe."""
         cdef list fences = list(self.fences)
-        cdef set devices = {self.device}
+        cdef set devices = {self.device} - {-1}
         cdef Fence fence
         cdef unsigned int epoch
         for fence in fences:
@@ -220,6 +220,8 @@ cdef class Holds:
                 devices.add(fence.stream.device)
         self.streams.epoch += 1
         epoch = self.streams.epoch
+        if self.device < 0 and self.streams.driver is not None:
+            devices.update(self.streams.driver.active_devices())
         for device in devices:
             self.streams.driver.barrier(device)
         self.barriers += 1

@@ -105,12 +105,15 @@ def is_active(int device):
     return active != 0
 
 
-def context_device():
-    """Return this thread's device, or -1 if it has no context. Never starts CUDA."""
+def context_device(bint thorough=True):
+    """Return this thread's device, or -1 if it has no context. Never starts CUDA.
+
+    Only a thorough call notices that someone else has loaded the driver: that is slow.
+    """
     global context_pid
     cdef int device = -1
     if cu.error_name == NULL:
-        if dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) == NULL:
+        if not thorough or dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD) == NULL:
             return -1
         load()
     if context_pid not in (0, getpid()) or cu.context_device(&device) != 0:

@@ -18,16 +18,25 @@ cdef enum State:
     FREE
     IN_USE
     PARKED  # dropped by its user, but the GPU may still touch it
+    SLACK  # the unused end of a SINGLE segment, which is given to nobody
     SLAB  # cut into slots
     FREE_SLOT
 
 
+# See Note [Stranding].
 cdef enum Tier:
     SMALL
-    LARGE
+    SINGLE  # large segments that are idle, or hold one block and its slack
+    SPLIT  # large segments that are cut up at present
     RESERVE  # segments from `reserve` and `growth`, which serve every size
     TIERS
     SLOT
+
+
+cdef enum History:
+    DROPPED  # since the pool last looked for stale segments
+    STALE
+    UNTOUCHED  # nobody had this memory before its present user
 
 
 # One cache line. A slot has no neighbours and a slab's block is on no other list, so
@@ -44,7 +53,7 @@ cdef struct Block:
     uint8_t state
     uint8_t tier  # SLOT for a slot
     uint8_t marked  # the pool has a note of other streams or graphs that use it
-    uint8_t untouched  # nobody had this memory before its present user
+    uint8_t history
 
 
 cdef struct Slab:
@@ -89,6 +98,8 @@ cdef struct Engine:
     size_t spare_count
     size_t chunk_count
     size_t free_blocks
+    size_t tier_bytes[<int>TIERS]
+    size_t slack_bytes
     size_t slabs
     size_t slabs_with_room
     size_t slab_bytes
@@ -127,8 +138,8 @@ cdef inline void unlink(Block** head, Block* block) noexcept:
 
 cdef inline bint stock_nodes(Engine* engine) noexcept:
     # Stocking up front means that no list operation can fail halfway. One request
-    # needs at most three descriptors: a segment, a split and a slot.
-    return engine.spare_count >= 3 or add_chunk(engine)
+    # needs at most four descriptors: a segment, a split on each side, and a slot.
+    return engine.spare_count >= 4 or add_chunk(engine)
 
 
 cdef inline Block* new_node(Engine* engine) noexcept:
@@ -137,6 +148,7 @@ cdef inline Block* new_node(Engine* engine) noexcept:
     engine.spare_count -= 1
     node.before = node.after = NULL
     node.marked = False
+    node.history = DROPPED
     return node
 
 

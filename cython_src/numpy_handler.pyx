@@ -2,7 +2,7 @@
 
 NumPy may call these functions without the GIL, with an exception pending, and with a
 wrong size at free. So each takes the GIL, sets the exception aside, and finds the block
-by its address.
+by its address. A forked child cannot use a pinned pool, and gets the C library's memory.
 """
 
 from cpython.exc cimport PyErr_Fetch, PyErr_Restore
@@ -10,13 +10,14 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport SIZE_MAX, uint8_t, uintptr_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memset, strcpy
 
 from .addresses cimport table_get
 from .front cimport Front, round_up
-from .nodes cimport Block
+from .nodes cimport UNTOUCHED, Block
 from .pool cimport DevicePool
+from .streams cimport is_inherited
 
 cdef extern from "Python.h":
     void PyErr_SetInterrupt()
@@ -39,7 +40,7 @@ cdef extern from *:
         uint8_t version
         PyDataMemAllocator allocator
 
-    object PyDataMem_SetHandler(object handler)
+    object PyDataMem_SetHandler(PyObject* handler)
     int _import_array() except -1
 
 _import_array()
@@ -55,11 +56,16 @@ cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
         return pool.allocate_raw(round_up(max(size, <size_t>1)))
-    except MemoryError:
-        return NULL
     except KeyboardInterrupt:
         PyErr_SetInterrupt()
-        return NULL
+    except Exception as error:
+        if not pool.supply.is_refusal(error):
+            raise
+    return NULL
+
+
+cdef inline bint is_forked(void* pool) noexcept with gil:
+    return is_inherited((<DevicePool>pool).streams)
 
 
 cdef Block* allocate(void* pool, size_t size) noexcept with gil:
@@ -74,7 +80,8 @@ cdef Block* allocate(void* pool, size_t size) noexcept with gil:
 
 
 cdef void try_free(DevicePool pool, void* address) noexcept:
-    pool.free_raw(<uintptr_t>address)
+    if not pool.free_raw(<uintptr_t>address, True) and is_inherited(pool.streams):
+        free(address)
 
 
 cdef void handle_free(void* pool, void* address, size_t _size) noexcept with gil:
@@ -90,19 +97,24 @@ cdef size_t size_at(void* pool, void* address) noexcept with gil:
 
 
 cdef void* handle_malloc(void* pool, size_t size) noexcept nogil:
-    cdef Block* block = allocate(pool, size)
+    cdef Block* block
+    if is_forked(pool):
+        return malloc(size)
+    block = allocate(pool, size)
     return NULL if block == NULL else <void*>block.address
 
 
 cdef void* handle_calloc(void* pool, size_t count, size_t size) noexcept nogil:
     cdef Block* block
+    if is_forked(pool):
+        return calloc(count, size)
     if size and count > SIZE_MAX // size:
         return NULL
     block = allocate(pool, count * size)
     if block == NULL:
         return NULL
-    # New pages are zero already, and writing to them would make them resident.
-    if not block.untouched:
+    # New pageable memory is zero already, and writing to it would make it resident.
+    if block.history != UNTOUCHED or (<DevicePool>pool).is_pinned:
         memset(<void*>block.address, 0, count * size)
     return <void*>block.address
 
@@ -110,6 +122,8 @@ cdef void* handle_calloc(void* pool, size_t count, size_t size) noexcept nogil:
 cdef void* handle_realloc(void* pool, void* address, size_t size) noexcept nogil:
     cdef size_t old_size = size_at(pool, address)
     cdef void* moved
+    if not old_size and is_forked(pool):
+        return realloc(address, size)
     if old_size and size <= old_size and old_size - size < 512:
         return address
     moved = handle_malloc(pool, size)
@@ -145,4 +159,5 @@ def make_handler(Front front not None):
 
 
 def swap_handler(handler):
-    return PyDataMem_SetHandler(handler)
+    """Return the previous handler. None stands for NumPy's own."""
+    return PyDataMem_SetHandler(NULL if handler is None else <PyObject*>handler)

@@ -1,4 +1,3 @@
-cimport cython
 from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport uintptr_t
 
@@ -9,7 +8,6 @@ from .nodes cimport Block
 from .streams cimport Streams, StreamState, ThreadState, is_inherited
 
 
-@cython.final
 cdef class DevicePool:
     cdef readonly int device
     cdef readonly Heap heap
@@ -17,31 +15,53 @@ cdef class DevicePool:
     cdef readonly object supply
     cdef readonly Streams streams
     cdef bint protect_graphs
+    cdef bint is_pinned
+    cdef StreamState first_stream
+    cdef size_t earlier_sightings
+    cdef public size_t next_review  # the count of allocations at which to look at `max_idle`
     cdef list observers
     cdef dict marks
     cdef AddressTable raw_blocks
     cdef size_t peak_live_bytes
-    cdef size_t allocations
+    cdef size_t earlier_peak  # before `reset_peak`, which must not change the policy
+    cdef readonly size_t allocations
     cdef size_t cache_misses
     cdef size_t search_steps
     cdef size_t free_blocks_seen
 
     cdef Block* allocate(self, size_t size) except NULL
     cdef Block* allocate_with_care(self, size_t size) except NULL
+    cdef Block* allocate_from(self, Lane lane, size_t size, list graphs) except NULL
+    cdef int stream_device(self) except -1
+    cdef int meet(self, StreamState stream) except -1
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream)
     cdef list graphs_begun_by(self, ThreadState thread)
     cdef Block* refill(self, Lane lane, size_t size) except NULL
     cdef int announce(self, Block* block, Lane lane) except -1
     cdef int free(self, Block* block) except -1
     cdef int free_with_care(self, Block* block) except -1
+    cdef size_t number_of(self, StreamState stream) noexcept
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)
     cdef int mark(self, Block* block, user) except -1
     cdef int record_stream(self, Block* block, stream) except -1
     cdef Block* allocate_raw(self, size_t size) except NULL
-    cdef bint free_raw(self, uintptr_t address) except -1
+    cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1
+    cdef unsigned int wait_for_release(self) except 0
     cpdef size_t free_bytes(self) except? 0
 
 
 cdef inline bint is_abandoned(DevicePool pool) noexcept:
     """Whether frees do nothing: in a forked child, and once Python is shutting down."""
     return is_inherited(pool.streams) or not Py_IsInitialized()
+
+
+cdef inline bint is_watched(DevicePool pool) noexcept:
+    """Whether this call is of interest to an observer, or to the review of idle memory."""
+    return len(pool.observers) or pool.allocations >= pool.next_review
+
+
+cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:
+    pool.allocations += 1
+    pool.search_steps += steps
+    pool.free_blocks_seen += pool.heap.engine.free_blocks
+    pool.peak_live_bytes = max(pool.peak_live_bytes, pool.heap.live_bytes)

@@ -1,12 +1,14 @@
 """A pool on one device: the lane that serves a request, and where a dropped block goes."""
 
-cimport cython
+from operator import attrgetter
+
 from cpython.list cimport PyList_GET_ITEM
-from libc.stdint cimport UINT32_MAX
+from libc.stdint cimport SIZE_MAX, UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
 from .holds cimport Fence, Graph
 from .request cimport Request
+from .segments cimport idle_segments, release
 from .streams cimport LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
 
 cdef extern from *:
@@ -36,13 +38,11 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
 
     This is the whole hot path. It only ever skips work: NULL is always a right answer.
     """
-    cdef void* lane = <void*>pool.heap.recent_lane
+    cdef void* lane
     cdef void* stream
     cdef void* wrapper
-    if len(pool.observers):
+    if is_watched(pool):
         return NULL
-    if pool.streams.driver is None:
-        return NULL if lane == <void*>None else lane
     if pool.streams.recent_thread.id != current_thread_id:
         pool.streams.thread()
     if pool.streams.recent_thread.stream_table is not None:
@@ -71,19 +71,13 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
     return lane if lane == <void*>pool.heap.recent_lane else NULL
 
 
-cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:
-    pool.allocations += 1
-    pool.search_steps += steps
-    pool.free_blocks_seen += pool.heap.engine.free_blocks
-    pool.peak_live_bytes = max(pool.peak_live_bytes, pool.heap.live_bytes)
-
-
-@cython.final
 cdef class DevicePool:
     def __cinit__(
         self, Streams streams, int device, supply, bint protect_graphs, list observers
     ):
         self.observers = observers
+        self.next_review = SIZE_MAX
+        self.earlier_sightings = streams.capture_sightings
         self.streams = streams
         self.device = device
         self.supply = supply
@@ -108,13 +102,15 @@ cdef class DevicePool:
         cdef ThreadState thread = self.streams.thread()
         cdef list graphs = []
         cdef Lane lane
-        cdef Block* block
         if not thread.has_allocated:
             self.streams.prepare(thread)
         lane = self.choose_lane(thread, self.streams.current(thread, self.device))
         if self.streams.capturing and self.protect_graphs and lane.graph is None:
             graphs = self.graphs_begun_by(thread)
-        block = self.heap.take(lane, size)
+        return self.allocate_from(lane, size, graphs)
+
+    cdef Block* allocate_from(self, Lane lane, size_t size, list graphs) except NULL:
+        cdef Block* block = self.heap.take(lane, size)
         if block == NULL:
             block = self.refill(lane, size)
         else:
@@ -124,9 +120,21 @@ cdef class DevicePool:
         self.announce(block, lane)
         return block
 
+    cdef int stream_device(self) except -1:
+        """Return the device whose current stream may be using this pool's memory."""
+        return self.device
+
+    cdef int meet(self, StreamState stream) except -1:
+        if self.first_stream is None:
+            self.first_stream = stream
+        elif stream is not self.first_stream or stream.last_work is not None:
+            self.supply.company.is_crowded = True
+        return 0
+
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream):
         cdef Fence fence
         cdef Graph graph
+        self.meet(stream)
         if stream.unverified:
             wrapper = self.streams.driver.current_stream(self.device)
             stream = self.streams.verify(stream, wrapper)
@@ -151,7 +159,7 @@ cdef class DevicePool:
         cdef list graphs = []
         cdef StreamState stream
         cdef Graph graph
-        for stream, _alive in self.streams.open_captures(self.device):
+        for stream, _alive in self.streams.open_captures(self.stream_device()):
             if stream.capture_thread == thread.id:
                 graph = self.holds.graph_of(thread, stream)
                 if graph is not None:
@@ -170,7 +178,7 @@ cdef class DevicePool:
             if request.block != NULL:
                 self.heap.retire(request.block)
                 self.heap.put_back(request.block)
-            if isinstance(error, MemoryError):
+            if self.supply.is_refusal(error):
                 for observer in list(self.observers):
                     observer.refused(self.device, size, lane.stream.number)
             raise
@@ -179,15 +187,16 @@ cdef class DevicePool:
         return request.block
 
     cdef int announce(self, Block* block, Lane lane) except -1:
-        if len(self.observers):
-            try:
-                for observer in list(self.observers):
-                    observer.allocated(
-                        self.device, block.address, block.size, lane.stream.number
-                    )
-            except BaseException:
-                self.free(block)
-                raise
+        if not is_watched(self):
+            return 0
+        try:
+            for observer in list(self.observers):
+                observer.allocated(self.device, block.address, block.size, lane.stream.number)
+            if self.allocations >= self.next_review:
+                self.streams.call_relaxed(self.supply.review, self)
+        except BaseException:
+            self.free(block)
+            raise
         return 0
 
     cdef int free(self, Block* block) except -1:
@@ -206,25 +215,32 @@ cdef class DevicePool:
 
     cdef int free_with_care(self, Block* block) except -1:
         cdef ThreadState thread
-        cdef StreamState stream
-        cdef list users
+        cdef StreamState stream = None
+        cdef list users = None
         try:
             thread = self.streams.thread()
-            stream = self.streams.current(thread, self.device)
-            for observer in list(self.observers):
-                observer.dropped(self.device, block.address, stream.number)
+            stream = self.streams.current(thread, self.stream_device())
+            self.meet(stream)
             users = self.other_users(thread, stream, block)
         except BaseException:
             # Nobody knows who uses the block, so it waits for everything that might.
             self.marks.pop(block.address, None)
-            self.holds.park(block, [None, *self.holds.graphs.values()])
+            users = [None, *self.holds.graphs.values()]
             raise
-        if users:
-            self.holds.park(block, users)
-        else:
-            self.heap.retire(block)
-            self.heap.put_back(block)
+        finally:
+            try:
+                for observer in list(self.observers):
+                    observer.dropped(self.device, block.address, self.number_of(stream))
+            finally:
+                if users:
+                    self.holds.park(block, users)
+                else:
+                    self.heap.retire(block)
+                    self.heap.put_back(block)
         return 0
+
+    cdef size_t number_of(self, StreamState stream) noexcept:
+        return 0 if stream is None or self.is_pinned else stream.number
 
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block):
         """Return the graphs and streams that may touch a block after its own stream."""
@@ -241,7 +257,7 @@ cdef class DevicePool:
                 if graph is not None and graph is lane.graph and not users:
                     return users  # the capture may reuse what it allocated itself
                 capturing.append((stream, None))
-            for other, alive in self.streams.open_captures(self.device):
+            for other, alive in self.streams.open_captures(stream.device):
                 # What another thread allocates and drops meanwhile is its own business:
                 # holding that too would make a busy thread grow without bound.
                 if (
@@ -270,6 +286,7 @@ cdef class DevicePool:
     cdef int record_stream(self, Block* block, stream) except -1:
         cdef StreamState state = self.streams.identify_given(stream)
         cdef Graph graph
+        self.meet(state)
         if state.unverified and state.device == self.streams.device():
             state = self.streams.verify(state, stream)
         if stream.ptr == 0 and self.streams.null_is_per_thread:
@@ -293,7 +310,7 @@ cdef class DevicePool:
             raise MemoryError("no host memory is left for the pool's own books")
         return block
 
-    cdef bint free_raw(self, uintptr_t address) except -1:
+    cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1:
         """Return whether the address was a live raw allocation of this pool."""
         cdef Block* block = table_pop(&self.raw_blocks, address)
         if block != NULL and not is_abandoned(self):
@@ -308,7 +325,7 @@ cdef class DevicePool:
             holds.reap_graphs()
         if not self.holds.fences:
             return
-        stream = self.streams.current(self.streams.thread(), self.device)
+        stream = self.streams.current(self.streams.thread(), self.stream_device())
         if not is_capturing(self.streams, stream):
             mode = self.streams.relax()
             try:
@@ -321,9 +338,14 @@ cdef class DevicePool:
         if self.heap.lanes_made > 1 or self.holds.waiting_bytes:
             self.heap.share(self.holds.barrier())
 
+    cdef unsigned int wait_for_release(self) except 0:
+        """Return the epoch before which a drop must lie for its segment to be released."""
+        # Unlike cudaFree, an upstream allocator may pass memory on at once.
+        return UINT32_MAX if self.heap.source_is_idle else self.holds.barrier()
+
     def release(self, size_t keep=0, stream=None):
-        """Release idle segments until at most `keep` bytes are free. Return the bytes."""
-        cdef unsigned int before = UINT32_MAX
+        """Release idle segments, largest first, until at most `keep` bytes are free."""
+        cdef unsigned int before
         cdef Lane only = None
         if stream is not None:
             only = self.heap.lanes.get(self.streams.identify_given(stream))
@@ -333,17 +355,44 @@ cdef class DevicePool:
             return 0
         mode = self.streams.relax()
         try:
-            if not self.heap.source_is_idle:
-                # Unlike cudaFree, an upstream allocator may pass memory on at once.
-                before = self.holds.barrier()
-            elif self.holds.waiting_bytes:
+            if self.heap.source_is_idle and self.holds.waiting_bytes:
                 self.holds.barrier()
-            return self.heap.release(only, max(self.free_bytes(), keep) - keep, before)
+            before = self.wait_for_release()
+            idle = idle_segments(self.heap, only, before)
+            idle.sort(key=attrgetter("size"), reverse=True)
+            return release(self.heap, idle, only, max(self.free_bytes(), keep) - keep, before)
         finally:
             self.streams.restore(mode)
 
+    def evict(self, list segments not None, size_t wanted):
+        """Release these in order, as far as they are still idle. For the slow path only."""
+        if not (segments and wanted):
+            return 0
+        return release(self.heap, segments, None, wanted, self.wait_for_release())
+
+    def is_capturing(self):
+        """Whether a capture is known to be open. It also notes the current stream."""
+        cdef int device = self.stream_device()
+        cdef StreamState stream = self.streams.current(self.streams.thread(), device)
+        self.meet(stream)
+        capturing = is_capturing(self.streams, stream) or self.streams.open_captures(device)
+        if capturing or self.streams.capture_sightings != self.earlier_sightings:
+            self.supply.company.is_crowded = True
+        return bool(capturing)
+
+    def is_stream_idle(self):
+        """Whether the current stream's work is done. Not while any capture is open."""
+        cdef StreamState stream = self.streams.current(
+            self.streams.thread(), self.stream_device()
+        )
+        return self.streams.driver.stream_is_idle(stream.handle)
+
+    def highest_live_bytes(self):
+        return max(self.earlier_peak, self.peak_live_bytes)
+
     cpdef size_t free_bytes(self) except? 0:
         cdef size_t held = self.holds.graph_bytes() + self.holds.waiting_bytes
+        held += self.heap.engine.slack_bytes
         return self.heap.reserved_bytes - self.heap.live_bytes - held
 
     def total_bytes(self):
@@ -353,5 +402,6 @@ cdef class DevicePool:
         return self.heap.engine.free_blocks + self.heap.engine.slabs_with_room
 
     def reset_peak(self):
+        self.earlier_peak = max(self.earlier_peak, self.peak_live_bytes)
         self.peak_live_bytes = self.heap.live_bytes
         self.heap.peak_reserved_bytes = self.heap.reserved_bytes

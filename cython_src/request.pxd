@@ -14,3 +14,4 @@ cdef class Request:
     cdef readonly size_t size
 
     cdef bint served_by(self, Block* block) noexcept
+    cdef bint cut(self, int tier, size_t ceiling, size_t to_split) except -1

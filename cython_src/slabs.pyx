@@ -6,7 +6,9 @@ There is a class for every multiple of the alignment, so a slot wastes nothing.
 from libc.stdlib cimport calloc, free
 
 from .blocks cimport give_back
-from .nodes cimport FREE_SLOT, SLAB, SLOT, SLOT_CLASSES, Slab, new_node, recycle_node, slab_of
+from .nodes cimport (
+    DROPPED, FREE_SLOT, SLAB, SLOT, SLOT_CLASSES, Slab, new_node, recycle_node, slab_of
+)
 
 
 cdef inline void offer(Engine* engine, Slab* slab) noexcept:
@@ -58,6 +60,7 @@ cdef void close_slab(Engine* engine, Slab* slab) noexcept:
     free(slab)
     engine.slabs -= 1
     engine.slab_bytes -= block.size
+    block.history = DROPPED
     give_back(engine, block)
 
 

@@ -5,6 +5,7 @@ import gc
 from .heap cimport Lane
 from .nodes cimport Block
 from .pool cimport DevicePool
+from .segments cimport Segment
 
 
 def live_blocks(DevicePool pool not None):
@@ -22,4 +23,13 @@ def live_blocks(DevicePool pool not None):
         if collecting:
             gc.enable()
     found.reverse()
+    return found
+
+
+def segment_ranges(DevicePool pool not None):
+    cdef Segment segment
+    cdef list found = []
+    for segment in list(pool.heap.segments):
+        if segment.first != NULL:
+            found.append((segment.first.address, segment.size))
     return found

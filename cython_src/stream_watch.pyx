@@ -99,6 +99,7 @@ def watch_streams(stream_type, Streams streams):
 
     @cython.binding(True)
     def watched_begin_capture(stream, *args, **kwargs):
+        streams.capture_sightings += 1
         if not streams.protects_graphs:
             return begin_capture(stream, *args, **kwargs)
         try:

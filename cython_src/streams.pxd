@@ -63,6 +63,7 @@ cdef class Streams:
     cdef readonly object driver
     cdef uint32_t epoch
     cdef list capturing
+    cdef size_t capture_sightings
     cdef set graph_holders
     cdef bint protects_graphs  # whether any pool does
     cdef bint null_is_per_thread

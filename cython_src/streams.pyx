@@ -266,6 +266,7 @@ cdef class Streams:
         """Remember a capture, for arrays dropped while another stream is current."""
         # Destroying the stream is one way to abort a capture, so it must be free to die.
         state.let_go()
+        self.capture_sightings += 1
         if state.kind != EXTERNAL and not state.in_capture:
             self.capturing.append(state)
             self.epoch += 1

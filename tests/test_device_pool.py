@@ -1,7 +1,5 @@
 """CuPy's pool methods, limits and running out of memory, on the simulated device."""
 
-import pickle
-
 import cupy
 import pytest
 
@@ -85,23 +83,6 @@ def test_peaks_can_be_reset(gpu):
     pool.reset_peak()
     kept.append(pool.malloc(50 * MIB))
     assert pool.stats().peak_live_bytes == 150 * MIB
-
-
-def test_the_error_says_where_the_memory_is_and_pickles(make_gpu):
-    pool = make_gpu(GIB).pool(limit="500MiB")
-    kept = [pool.malloc(100 * MIB)]
-    pool.malloc(300 * MIB)
-    kept.append(pool.malloc(50 * MIB))
-    with pytest.raises(OutOfMemoryError) as caught:
-        pool.malloc(260 * MIB)
-    assert str(caught.value) == (
-        "Out of memory allocating 272,629,760 bytes (allocated so far: 419,430,400 bytes, "
-        "limit set to: 524,288,000 bytes).\n"
-        "GPU 0: driver-free 624.0 MiB, requested 260.0 MiB, live 150.0 MiB, "
-        "cached 250.0 MiB, largest free 250.0 MiB, limit 500.0 MiB."
-    )
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
 
 
 def test_the_classic_arena(make_gpu):

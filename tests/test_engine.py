@@ -82,8 +82,9 @@ def test_a_small_array_does_not_pin_a_large_segment(gpu):
 def test_any_hole_is_cut_before_failing(make_gpu):
     pool = make_gpu(64 * MIB).pool()
     pool.malloc(64 * MIB)
-    start = pool.allocate(32 * MIB)
-    assert pool.allocate(100) == start + 32 * MIB
+    start = pool.allocate(63 * MIB)
+    assert pool.stats().slack_bytes == MIB
+    assert pool.allocate(100) == start + 63 * MIB
 
 
 def test_small_segments_grow_with_use(gpu):

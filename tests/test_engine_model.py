@@ -118,8 +118,9 @@ class PoolAgainstModel(RuleBasedStateMachine):
         self.pool.check()
         stats = self.pool.stats()
         assert self.pool.used_bytes() == stats.live_bytes == self.live_bytes()
-        assert self.pool.total_bytes() == stats.reserved_bytes == self.gpu.allocated[0]
-        assert self.pool.free_bytes() == stats.reserved_bytes - self.live_bytes()
+        assert stats.reserved_bytes == self.gpu.allocated[0]
+        assert self.pool.total_bytes() == stats.reserved_bytes - stats.slack_bytes
+        assert self.pool.free_bytes() == self.pool.total_bytes() - self.live_bytes()
         assert stats.reserved_bytes <= (stats.limit_bytes or CAPACITY)
         assert (stats.live_blocks, stats.segments) == (len(self.live), len(self.spans()))
         assert (stats.allocations, stats.cache_hits) == (self.allocations, self.hits)

@@ -77,7 +77,7 @@ def test_a_captured_loop_neither_grows_nor_waits(gpu, use, stream, mode):
     for _ in range(100):
         state = use(pool, 4 * MIB)
         pool.stats()
-    assert set(gpu.calls) == {"is_capturing", "capture_id", "malloc"}
+    assert set(gpu.calls) == {"is_capturing", "capture_id", "free_memory", "malloc"}
     assert (gpu.calls["malloc"], state.mem.size) == (2, 4 * MIB)
 
 
@@ -178,9 +178,9 @@ def test_the_error_names_protect_graphs_only_when_it_would_help(gpu, stream):
 
     graphs, pool = [], gpu.pool(limit="8MiB")
     capture(pool)
-    with pytest.raises(MemoryError, match=r"graphs hold 6\.0 MiB.*protect_graphs=False"):
+    with pytest.raises(MemoryError, match=r"graphs 6\.0 MiB.*\n.*protect_graphs=False"):
         capture(pool)
-    with pytest.raises(MemoryError, match=r"graphs hold 6\.0 MiB more\.$"):
+    with pytest.raises(MemoryError, match=r"graphs 6\.0 MiB.*\nRaise the limit"):
         pool.malloc(9 * MIB)
     sharing = gpu.pool(limit="8MiB", protect_graphs=False)
     capture(sharing)

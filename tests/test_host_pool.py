@@ -159,7 +159,7 @@ def test_numpy_allocator_nests_and_refuses_device_pools(pool, gpu):
     ("number", "error"), [(errno.ENOMEM, MemoryError), (errno.EPERM, PermissionError)]
 )
 def test_a_failing_mmap_changes_nothing(pool, monkeypatch, number, error):
-    def refuse(size):
+    def refuse(size, **options):
         raise OSError(number, os.strerror(number))
 
     kept = pool.malloc(MIB)

@@ -47,7 +47,7 @@ def test_one_stream_pays_for_no_event(gpu, default):
         for size in range(1, 64):
             pool.malloc(size * MIB)
         asked = set(gpu.calls)
-    assert asked - {"is_capturing"} == {"ensure_context", "malloc", "free"}
+    assert asked - {"is_capturing"} == {"ensure_context", "free_memory", "malloc", "free"}
     assert ("is_capturing" in asked) != default
 
 

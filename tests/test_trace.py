@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cupy_pools
-from cupy_pools import HostMemoryPool, _recorder, trace
+from cupy_pools import HostMemoryPool, _recorder, _trace, trace
 from cupy_pools._trace_file import TraceFile
 from cupy_pools._trace_reader import ALLOC, FREE, TraceReader
 
@@ -99,12 +99,32 @@ def test_a_file_in_use_is_not_overwritten(path):
     assert sizes(path) == [512]
 
 
-def test_a_pool_installed_later_is_not_missed_in_silence(gpu, path):
-    cupy_pools.install(gpu.pool(), report=False)
-    recording = trace(path)
-    cupy_pools.install(gpu.pool(), report=False)
-    with pytest.warns(RuntimeWarning, match="installed later"):
-        recording.close()
+@pytest.fixture
+def install(gpu):
+    def install():
+        pool = cupy_pools.install(gpu.pool(), report=False).device
+        pool._succeed([])  # CuPy's own pool needs a GPU
+        return pool
+
+    return install
+
+
+def test_a_trace_follows_the_installed_pool(install, path):
+    first = install()
+    with trace(path):
+        kept = first.malloc(512)
+        install().malloc(1024)
+        del kept
+    assert (sizes(path), sizes(path, FREE)) == ([512, 1024], [1024, 512])
+
+
+def test_install_obeys_the_variable(install, path, monkeypatch):
+    monkeypatch.setenv("CUPY_POOLS_TRACE", str(path))
+    install().malloc(512)
+    install().malloc(1024)
+    (recording,) = _trace._open_traces
+    recording.close()
+    assert sizes(path) == [512, 1024]
 
 
 def test_the_file_keeps_up_with_the_job(path, monkeypatch):

@@ -1,17 +1,24 @@
 from typing import final
 
 SMALL_TIER: int
-LARGE_TIER: int
+SINGLE_TIER: int
+SPLIT_TIER: int
 RESERVE_TIER: int
 LARGE_REQUEST: int
+SPLIT_RATIO: int
 
 @final
 class Heap:
     limit: int
     calls_in_flight: set[tuple[object, int]]
     reserved_bytes: int
-    small_segment_bytes: int
+    small_bytes: int
+    reserve_bytes: int
+    stranding_budget: int
+    granule: int
+    cuts_any_hole: bool
     live_bytes: int
     driver_allocations: int
     driver_releases: int
+    def unspent_budget(self) -> int: ...
     def room(self) -> int: ...

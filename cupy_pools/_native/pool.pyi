@@ -1,18 +1,20 @@
-from typing import Any, final
+from typing import Any
 
 from cupy_pools._native.heap import Heap
 from cupy_pools._native.holds import Holds
+from cupy_pools._native.segments import Segment
 from cupy_pools._native.streams import Streams
 from cupy_pools._observer import Observer
 from cupy_pools._supply import Supply
 
-@final
 class DevicePool:
     device: int
     heap: Heap
     holds: Holds
     supply: Supply
     streams: Streams
+    allocations: int
+    next_review: int
     def __new__(
         cls,
         streams: Streams,
@@ -24,6 +26,10 @@ class DevicePool:
     def poll(self) -> None: ...
     def share(self) -> None: ...
     def release(self, keep: int = 0, stream: Any = None) -> int: ...
+    def evict(self, segments: list[Segment], wanted: int) -> int: ...
+    def is_capturing(self) -> bool: ...
+    def is_stream_idle(self) -> bool: ...
+    def highest_live_bytes(self) -> int: ...
     def free_bytes(self) -> int: ...
     def total_bytes(self) -> int: ...
     def free_blocks(self) -> int: ...

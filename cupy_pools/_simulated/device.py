@@ -12,10 +12,10 @@ from cupy_pools._device_pool import MemoryPool
 from cupy_pools._native.stream_watch import watch_streams
 from cupy_pools._native.streams import Streams
 from cupy_pools._native.system import Mapping
+from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
 from cupy_pools._simulated.pool import RawPool
-from cupy_pools._sizes import round_up
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {
@@ -96,6 +96,7 @@ class SimulatedGpu:
         self.all_timelines = list(self._legacy)
         self._known_to_host: Clock = {}
         self._segment_numbers = itertools.count(1)
+        self._active_devices = {0}
         self._pid = os.getpid()
         self.stream_type: type = type("Stream", (objects.Stream,), {})
         self.entry_points: dict[str, object] = {}
@@ -109,6 +110,11 @@ class SimulatedGpu:
         pool._driver = self
         return pool
 
+    def pinned_pool(self, **options: Any) -> PinnedMemoryPool:
+        pool = PinnedMemoryPool(**options)
+        pool._driver = self
+        return pool
+
     def raw_pool(self, **options: Any) -> RawPool:
         return RawPool(self, **options)
 
@@ -119,6 +125,7 @@ class SimulatedGpu:
     @contextlib.contextmanager
     def device(self, device: int) -> Iterator[None]:
         previous, self.thread.device = self.thread.device, device
+        self._active_devices.add(device)
         try:
             yield
         finally:
@@ -170,7 +177,7 @@ class SimulatedGpu:
 
     def footprint(self, nbytes: int) -> int:
         """CUDA packs requests of up to half a page together, and rounds larger ones up."""
-        return nbytes if 2 * nbytes <= self.granularity else round_up(nbytes, self.granularity)
+        return nbytes + (-nbytes % self.granularity if 2 * nbytes > self.granularity else 0)
 
     def stream_stack(self, device: int) -> list[objects.ExternalStream]:
         stacks: dict[int, list[objects.ExternalStream]] = self.thread.table("stacks")
@@ -258,7 +265,7 @@ class SimulatedGpu:
 
     def active_devices(self) -> list[int]:
         self.call("active_devices")
-        return list(range(self.device_count()))
+        return sorted(self._active_devices)
 
     def pci_bus_id(self, device: int) -> str:
         self.call("pci_bus_id")

@@ -31,6 +31,7 @@ class IdleGpu(SimulatedGpu):
             stream = self.stream_type(self, _FIRST_HANDLE + len(self._numbered))
             self._numbered[device, number] = stream
         self.thread.device = device
+        self._active_devices.add(device)
         self._current[device] = stream
 
     def malloc(self, nbytes: int) -> Allocation:

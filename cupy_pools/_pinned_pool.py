@@ -1,0 +1,137 @@
+"""The pool for page-locked host memory."""
+
+import operator
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from cupy_pools._device_pool import import_cupy
+from cupy_pools._driver import CUDA_NOT_INITIALIZED, Driver
+from cupy_pools._host_pool import HostPoolBase
+from cupy_pools._host_sources import HostSource, PinnedSource
+from cupy_pools._native.pinned_front import PinnedFront
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.streams import Streams
+from cupy_pools._options import explains_keywords
+from cupy_pools._pages import HugePages, NumaNode, Pages
+from cupy_pools._pinning import PORTABLE
+from cupy_pools._sizes import SizeLike
+
+_FLAGS = {
+    "cudaHostRegister": {"portable": 1, "mapped": 2, "read-only": 8},
+    "cudaHostAlloc": {"portable": 1, "mapped": 2, "write-combined": 4},
+}
+_IMPORTING_PID = os.getpid()
+
+
+class PinnedMemoryPool(HostPoolBase, PinnedFront):
+    """A replacement for `cupy.cuda.PinnedMemoryPool`. Creating one makes no CUDA call.
+
+    Args:
+        limit, reserve, growth, max_idle: As `MemoryPool`'s, for all GPUs together. A
+            percentage is of the machine's memory.
+        numa_node: "auto" for the current GPU's, a number, "interleave" or None.
+        huge_pages: "auto" for transparent ones, "2MiB" or "1GiB" for reserved ones, or False.
+        strict: Whether a placement that is refused raises, rather than falling back.
+        pin_with: "cudaHostRegister", on pages that the pool maps, or "cudaHostAlloc".
+        flags: The flags of that call. Default: portable.
+    """
+
+    _kind = "pinned"
+    _protect_graphs = True
+    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
+
+    @explains_keywords
+    def __init__(
+        self,
+        *,
+        limit: SizeLike | None = None,
+        reserve: SizeLike = 0,
+        growth: SizeLike | None = None,
+        max_idle: SizeLike | None = "auto",
+        numa_node: NumaNode = "auto",
+        huge_pages: HugePages = "auto",
+        strict: bool = False,
+        pin_with: Literal["cudaHostRegister", "cudaHostAlloc"] = "cudaHostRegister",
+        flags: int = PORTABLE,
+    ) -> None:
+        self._flags = _parse_flags(pin_with, flags)
+        self._registers = pin_with == "cudaHostRegister"
+        self._strict = strict
+        cupy = import_cupy()
+        from cupy_pools._layout import pinned_layout_matches
+
+        self._point_with(cupy.cuda.PinnedMemoryPointer, pinned_layout_matches())
+        # Flushing any pinned pool of CuPy's drops the buffers of finished uploads.
+        self._drop_finished_uploads = cupy.cuda.PinnedMemoryPool().free_all_blocks
+        self._flushes: list[Callable[[], object]] = []
+        super().__init__(limit, reserve, growth, max_idle, Pages(numa_node, huge_pages, strict))
+
+    def _connect(self) -> Streams:
+        if self._driver is not None:
+            return self._driver.streams
+        from cupy_pools._cuda import cuda_driver
+
+        try:
+            return cuda_driver().streams
+        except RuntimeError as error:
+            # A parent that started CUDA without this package has left no other trace.
+            is_child = os.getpid() != _IMPORTING_PID
+            if is_child and getattr(error, "status", None) == CUDA_NOT_INITIALIZED:
+                return Streams(None)
+            raise
+
+    def _make_source(self, streams: Streams, device: int) -> HostSource:
+        if streams.driver is None:  # a forked child
+            return HostSource(Pages(numa_node=None))
+        return PinnedSource(
+            self._pages,
+            streams.driver,
+            registers=self._registers,
+            flags=self._flags,
+            strict=self._strict,
+            flushes=self._flushes,
+            drop_finished_uploads=self._drop_finished_uploads,
+        )
+
+    def _succeed(self, earlier_pools: Sequence[Any]) -> None:
+        """Stand in for the earlier default pools, from the next use."""
+        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
+        self._flushes[:] = [
+            pool.trim if isinstance(pool, PinnedMemoryPool) else pool.free_all_blocks
+            for pool in earlier_pools
+            if pool is not self
+        ]
+        self._reopen()
+
+    def _open(self, streams: Streams, device: int) -> DevicePool:
+        pool = super()._open(streams, device)
+        pool.supply.source.flush_other_caches()
+        return pool
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        """Release the segments in which nothing lives. Host memory belongs to no stream."""
+        super().free_all_blocks()
+        if self._is_inherited() or (os.getpid() != _IMPORTING_PID and not self._used_pools()):
+            return
+        # Arrays from before install() return to the old pool, which nobody else flushes.
+        if (pool := self._in_use(poll=False)) is not None:
+            pool.supply.source.flush_other_caches()
+        else:
+            for flush in list(self._flushes):
+                flush()
+
+
+def _parse_flags(pin_with: object, flags: Any) -> int:
+    if not isinstance(pin_with, str) or pin_with not in _FLAGS:
+        raise ValueError(f"pin_with={pin_with!r} is not {' or '.join(map(repr, _FLAGS))}")
+    known = _FLAGS[pin_with]
+    expected = ", ".join(f"{bit} ({name})" for name, bit in known.items())
+    refusal = f"flags={flags!r} is not a sum of {pin_with}'s flags: {expected}"
+    try:
+        bits = operator.index(flags)
+    except TypeError:
+        raise TypeError(refusal) from None
+    if bits & ~sum(known.values()):
+        raise ValueError(refusal)
+    return bits

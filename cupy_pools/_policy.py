@@ -1,0 +1,118 @@
+"""How much memory may be put at risk of stranding, and how much may lie idle.
+
+Note [Stranding]
+A segment cannot go back to the driver while one piece of it lives, and nothing tells which
+pieces will live long. So a large block normally has a SINGLE segment to itself. Using a
+cached segment that is somewhat too large leaves slack, and cutting one up for several
+blocks makes it SPLIT. Both save driver calls, and both draw on one budget, which bounds
+what any later request can find stranded.
+"""
+
+import collections
+from dataclasses import dataclass
+
+from cupy_pools._native.heap import LARGE_REQUEST, RESERVE_TIER, SINGLE_TIER, SMALL_TIER, Heap
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._sizes import MIB, round_up
+from cupy_pools._sources import Source
+
+ALIGNMENT = 512
+IDLE_ALLOWANCE = 256 * MIB  # what "auto" permits beyond twice the live peak
+
+_FIRST_SMALL_SEGMENT = 2 * MIB
+_LARGEST_SMALL_SEGMENT = 64 * MIB
+_LARGEST_GRANULE = 2 * MIB
+_MISSES_REMEMBERED = 1 << 16
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """The state of memory at one cache miss."""
+
+    peak: int  # of live bytes, with this request
+    driver_free: int
+    room: int  # what can still be reserved
+    capacity: int  # what is reserved, plus that
+
+
+class Policy:
+    def __init__(self, source: Source, max_idle_is_auto: bool) -> None:
+        self._source = source
+        self._max_idle_is_auto = max_idle_is_auto
+        self._evicted = 0  # bytes released unasked, ever
+        self._steady_peak = 0
+        self._evicted_at_steady_peak = 0
+        self._is_looping = False
+        self._evicted_at_miss: dict[tuple[int, int], int] = {}
+        self._recent_sizes: collections.deque[int] = collections.deque(maxlen=32)
+
+    def note_eviction(self, nbytes: int) -> None:
+        self._evicted += nbytes
+
+    def assess(self, pool: DevicePool, size: int) -> Outlook:
+        """Read the capacity, and set the bounds that cache hits keep to until the next miss."""
+        driver_free = self._source.free_memory()
+        heap = pool.heap
+        room = min(heap.room(), driver_free)
+        capacity = heap.reserved_bytes + room
+        peak = max(pool.highest_live_bytes(), heap.live_bytes + size)
+        self._note_miss(heap, size, peak)
+
+        heap.stranding_budget = self._budget(capacity, peak)
+        heap.cuts_any_hole = self._is_looping and 2 * capacity >= 3 * peak
+        return Outlook(peak, driver_free, room, capacity)
+
+    def _budget(self, capacity: int, peak: int) -> int:
+        if self._is_looping and 10 * capacity >= 19 * peak:
+            return capacity  # any less keeps some loops from ever settling
+        budget = capacity // 32
+        # A job near its capacity has no room to trade for speed, whatever it repeats.
+        if 2 * capacity >= 3 * peak:
+            if self._is_looping:
+                budget = capacity - peak
+            elif self._evicted - self._evicted_at_steady_peak >= peak:
+                budget = (capacity - peak) // 6
+        return min(budget, peak + IDLE_ALLOWANCE // 2) if self._max_idle_is_auto else budget
+
+    def _note_miss(self, heap: Heap, size: int, peak: int) -> None:
+        if peak > self._steady_peak + self._steady_peak // 32:
+            self._steady_peak = peak
+            self._evicted_at_steady_peak = self._evicted
+            self._is_looping = False
+        if size < LARGE_REQUEST:
+            return
+        # The same miss with the same memory live means a loop that leaves no survivors,
+        # and that our own releases keep from settling.
+        if len(self._evicted_at_miss) >= _MISSES_REMEMBERED:
+            self._evicted_at_miss.clear()
+        moment = (size, heap.live_bytes // MIB)
+        if self._evicted_at_miss.setdefault(moment, self._evicted) != self._evicted:
+            self._is_looping = True
+
+    def segment_for(self, pool: DevicePool, size: int, outlook: Outlook) -> tuple[int, int]:
+        """Return the size and tier of the segment to take, if there is room for it."""
+        heap = pool.heap
+        granule = self._source.granularity(size, bool(heap.limit))
+        heap.granule = max(granule, ALIGNMENT) if granule <= _LARGEST_GRANULE else ALIGNMENT
+        if granule > _LARGEST_GRANULE:
+            return round_up(size, granule), RESERVE_TIER
+        if size < LARGE_REQUEST:
+            return round_up(max(size, _small_step(heap, outlook)), heap.granule), SMALL_TIER
+        whole = round_up(size, heap.granule)
+        padded = round_up(size + size // 8, heap.granule)
+        affordable = padded - size <= heap.unspent_budget()
+        return (padded if self._is_growing(pool, size) and affordable else whole), SINGLE_TIER
+
+    def _is_growing(self, pool: DevicePool, size: int) -> bool:
+        """Whether requests have lately outgrown the cache by a little, more than once."""
+        near = size - size // 8
+        outgrown = sum(near <= earlier < size for earlier in set(self._recent_sizes))
+        self._recent_sizes.append(size)
+        return outgrown >= 2 and pool.free_bytes() >= near
+
+
+def _small_step(heap: Heap, outlook: Outlook) -> int:
+    """Grow by half each time, but never let one small array pin much of what is left."""
+    step = round_up(heap.small_bytes // 2 + 1, _FIRST_SMALL_SEGMENT)
+    share = round_up(outlook.capacity // 512 + 1, _FIRST_SMALL_SEGMENT)
+    return min(step, share, _LARGEST_SMALL_SEGMENT, heap.room() // 32 // ALIGNMENT * ALIGNMENT)

@@ -1,0 +1,85 @@
+"""The text of an out-of-memory error: where the memory is, and what to do about it."""
+
+from dataclasses import dataclass
+
+from cupy_pools._native.counters import read_counters
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.segments import idle_bytes
+from cupy_pools._sizes import format_size
+from cupy_pools._sources import Source
+
+
+@dataclass(frozen=True)
+class Shortage:
+    requested: int
+    live: int
+    idle: int
+    stranded: int
+    largest_free: int
+    graphs: int
+    limit: int
+    driver_free: int
+    others: int
+    total: int
+    has_reserve: bool
+
+    @classmethod
+    def measure(cls, pool: DevicePool, source: Source, requested: int) -> "Shortage":
+        total = source.capacity()
+        driver_free = min(source.free_memory(), total)
+        idle = idle_bytes(pool.heap)
+        counters = read_counters(pool)
+        return cls(
+            requested=requested,
+            live=counters["live_bytes"],
+            idle=idle + counters["waiting_bytes"],
+            stranded=max(counters["free_bytes"] - idle, 0) + counters["slack_bytes"],
+            largest_free=counters["largest_free_bytes"],
+            graphs=counters["graph_bytes"],
+            limit=counters["limit_bytes"],
+            driver_free=driver_free,
+            others=max(total - driver_free - counters["reserved_bytes"], 0),
+            total=total,
+            has_reserve=pool.heap.reserve_bytes > 0,
+        )
+
+    def explain(self, free_label: str) -> str:
+        figures = {
+            "requested": format_size(self.requested),
+            "live": format_size(self.live),
+            "idle": format_size(self.idle),
+            "stranded in split segments": format_size(self.stranded),
+            **({"held for CUDA graphs": format_size(self.graphs)} if self.graphs else {}),
+            "largest free": format_size(self.largest_free),
+            "limit": format_size(self.limit) if self.limit else "none",
+            free_label: format_size(self.driver_free),
+            "held by others": format_size(self.others),
+        }
+        return (
+            ", ".join(" ".join(figure) for figure in figures.items()) + f".\n{self._advice()}"
+        )
+
+    def _advice(self) -> str:
+        needed, obtainable = self.live + self.requested, self.total - self.others
+        capacity = min(self.limit or obtainable, obtainable)
+        if self.graphs and needed + self.stranded <= capacity:
+            return (
+                "Drop the graphs that you no longer launch, or pass protect_graphs=False to "
+                "let graphs share memory as on CuPy's pool."
+            )
+        if self.limit and self.limit < needed <= obtainable:
+            return f"Raise the limit: the job needs at least {format_size(needed)}."
+        if needed <= capacity and self.stranded:
+            if self.has_reserve:
+                return "Leave out reserve and growth: live arrays keep their segments held."
+            return (
+                "Call free_all_blocks() before you make long-lived arrays, so that they are "
+                "not cut from larger cached segments."
+            )
+        # A little always belongs to others, such as the CUDA context, and cannot be had.
+        if needed <= min(self.limit or self.total, self.total - self.others // 4):
+            return (
+                "Free what other processes and libraries hold. A callback given to "
+                "on_out_of_memory() can flush another library's cache."
+            )
+        return f"Drop arrays or use smaller ones: the job needs at least {format_size(needed)}."
