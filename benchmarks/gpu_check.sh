@@ -12,14 +12,21 @@ export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 pytest() { "$python" -m pytest -q --tb=short "$@"; }
 step_simulated() { pytest --ignore tests/gpu; }
-step_gpu() { pytest tests/gpu -m "not stress"; }
+# Most of their time goes into compiling kernels, so these tests share the card.
+workers=$("$python" -c 'import xdist; print("-n 6")' 2>/dev/null)
+step_gpu() { pytest tests/gpu -m "not stress and not whole_card" $workers --durations=3; }
 step_per_thread() { CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 step_gpu; }
+step_whole_card() { pytest tests/gpu -m whole_card; }
 step_stress() { pytest tests/gpu -m stress -s; }
 step_demo() { "$python" -m cupy_pools demo; }
 step_engine() { "$python" benchmarks/engine.py; }
 step_allocators() { "$python" benchmarks/allocators.py; }
+step_host_memory() { "$python" benchmarks/host_memory.py; }
+step_fit() { "$python" benchmarks/fit.py; }
+step_lattice() { "$python" benchmarks/lattice.py --warm-up && "$python" benchmarks/lattice.py; }
 
-[ $# -gt 0 ] || set -- simulated gpu per_thread stress demo engine allocators
+[ $# -gt 0 ] || set -- simulated gpu per_thread whole_card stress demo engine allocators \
+  host_memory fit lattice
 status=0
 summary=
 for step in "$@"; do
