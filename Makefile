@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip --quiet
 SOURCES := pyproject.toml $(shell find cupy_pools cython_src -type f ! -name '*.pyc')
 SANITIZED := $(VENV)/sanitized
 
-.PHONY: demo test lint sanitize benchmark clean
+.PHONY: demo test guest-kernel lint sanitize benchmark clean
 
 # CuPy compiles kernels at run time, so beside a driver it needs CUDA's libraries.
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -19,6 +19,15 @@ demo: $(VENV)/.installed $(if $(HAS_DRIVER),$(CUPY))
 
 test: $(VENV)/.installed $(VENV)/.test $(CUPY)
 	$(BIN)/python -m pytest
+
+# A kernel for tests/guest, from Debian's archive. It is unpacked, not installed.
+guest-kernel: build/guest/boot
+
+build/guest/boot:
+	mkdir -p build/guest
+	cd build/guest && rm -f *.deb && apt-get download \
+		$$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-/ {print $$2}')
+	for package in build/guest/*.deb; do dpkg -x $$package build/guest && rm $$package; done
 
 lint: $(VENV)/.installed $(VENV)/.lint
 	$(BIN)/ruff check .
