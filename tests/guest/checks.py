@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import seccomp
 
-from cupy_pools import HostMemoryPool, SharedBuffer, _topology
+from cupy_pools import HostMemoryPool, SharedBuffer, _topology, numpy_allocator
 from cupy_pools._info import describe
 from cupy_pools._native import system
 from cupy_pools._pages import Pages
@@ -102,6 +102,13 @@ def check_pages_land_on_the_named_node():
             )
             assert nodes_of(array) == {node}
             assert (found.nodes, found.huge_page_bytes) == ({node: 16 * MIB}, huge_bytes)
+
+
+def check_numpy_allocates_on_a_node_although_placing_uses_numpy():
+    pool = HostMemoryPool(numa_node=1, strict=True)
+    with numpy_allocator(pool):
+        array = np.empty(16 * MIB, np.uint8)
+    assert (nodes_of(array), pool.total_bytes()) == ({1}, 16 * MIB)
 
 
 def check_interleaving_is_even_also_in_a_sample():
