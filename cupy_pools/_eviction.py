@@ -10,6 +10,7 @@ from cupy_pools._sources import Source
 
 _LARGEST_HEADROOM = 512 * MIB
 _ALLOCATIONS_PER_REVIEW = 4096
+_SHORT_LIST = 128
 
 
 class Eviction:
@@ -26,6 +27,8 @@ class Eviction:
         """Release enough for a segment that the limit or the card would refuse."""
         on_card = size + _headroom(outlook) - outlook.driver_free
         self._evict(pool, survey(pool.heap), max(size - pool.heap.room(), on_card))
+        if self._cap is not None:
+            self._enforce_cap(pool, self._cap, least_age=0)
 
     def keep_within_max_idle(self, pool: DevicePool, size: int, outlook: Outlook) -> None:
         """Release what would be too much beside a new segment of this size."""
@@ -56,7 +59,12 @@ class Eviction:
             self._evict(pool, idle, pool.free_bytes() - cap)
 
     def _evict(self, pool: DevicePool, idle: list[Segment], wanted: int) -> None:
+        if wanted <= 0:
+            return
         idle.sort(key=lambda segment: (segment.is_reserve, -segment.idle_surveys, segment.size))
+        # A share of a long list goes at once, or each miss would sort all of it again.
+        batch = idle[: max(len(idle) - _SHORT_LIST, 0) // 8]
+        wanted = max(wanted, sum(segment.size for segment in batch))
         chosen, total = [], 0
         for segment in idle:
             if total >= wanted:
@@ -65,7 +73,7 @@ class Eviction:
             total += segment.size
         # The last one chosen may be large enough to spare some before it.
         chosen.sort(key=lambda segment: -segment.size)
-        self._policy.note_eviction(pool.evict(chosen, max(wanted, 0)))
+        self._policy.note_eviction(pool.evict(chosen, wanted))
 
 
 def _headroom(outlook: Outlook) -> int:

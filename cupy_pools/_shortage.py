@@ -77,7 +77,8 @@ class Shortage:
                 "not cut from larger cached segments."
             )
         # A little always belongs to others, such as the CUDA context, and cannot be had.
-        if needed <= min(self.limit or self.total, self.total - self.others // 4):
+        attainable = min(self.limit or self.total, self.total - self.others // 4)
+        if self.others and needed <= attainable:
             return (
                 "Free what other processes and libraries hold. A callback given to "
                 "on_out_of_memory() can flush another library's cache."

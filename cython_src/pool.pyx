@@ -9,7 +9,7 @@ from .addresses cimport table_add, table_free, table_pop
 from .holds cimport Fence, Graph
 from .request cimport Request
 from .segments cimport idle_segments, release
-from .streams cimport LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
+from .streams cimport EXTERNAL, LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
 
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const void*) nogil
@@ -129,6 +129,8 @@ cdef class DevicePool:
             self.first_stream = stream
         elif stream is not self.first_stream or stream.last_work is not None:
             self.supply.company.is_crowded = True
+        if stream.kind == EXTERNAL and not self.protect_graphs:
+            self.supply.company.is_crowded = True  # its owner could capture unnoticed
         return 0
 
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream):

@@ -7,7 +7,7 @@ from cpython.pylifecycle cimport Py_IsInitialized
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport UINT32_MAX
 
-from .blocks cimport add_segment, free_slack, remove_segment
+from .blocks cimport add_segment, free_slack, give_back, remove_segment
 from .nodes cimport ALIGNMENT, FREE, RESERVE, SLACK, STALE, Arena, stock_nodes
 from .slabs cimport close_empty_slabs
 from .streams cimport is_inherited
@@ -155,10 +155,14 @@ cdef bint open_slack(Heap heap, Lane lane, size_t size) except -1:
             continue
         if best == NULL or slack.size < best.size:
             best = slack
-    if best != NULL:
-        free_slack(&heap.engine, best)
+    if best == NULL:
+        return False
+    free_slack(&heap.engine, best)
+    if best.arena == &heap.shared:  # which has no lane for `put_back` to look at
+        give_back(&heap.engine, best)
+    else:
         heap.put_back(best)
-    return best != NULL
+    return True
 
 
 cdef memory_at(Heap heap, size_t address):

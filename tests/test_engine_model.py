@@ -1,5 +1,6 @@
 """The pool beside a naive model, which knows only segments and live intervals."""
 
+import gc
 import weakref
 
 import pytest
@@ -20,9 +21,17 @@ sizes = st.one_of(
 )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each refusal collects garbage, which need not walk all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 class SpyingGpu(SimulatedGpu):
-    def __init__(self):
-        super().__init__(CAPACITY)
+    def __init__(self, granularity):
+        super().__init__(CAPACITY, granularity=granularity)
         self.segments = weakref.WeakSet()
 
     def malloc(self, nbytes):
@@ -35,11 +44,13 @@ class PoolAgainstModel(RuleBasedStateMachine):
     @initialize(
         options=st.sampled_from(
             [{}, {"limit": "20MiB"}, {"reserve": "25%"}, {"reserve": "20%", "growth": "20%"}]
-        )
+        ),
+        max_idle=st.sampled_from(["auto", "auto", None, 0, "6MiB"]),
+        granularity=st.sampled_from([512, 2 * MIB]),
     )
-    def start(self, options):
-        self.gpu = SpyingGpu()
-        self.pool = self.gpu.pool(**options)
+    def start(self, options, max_idle, granularity):
+        self.gpu = SpyingGpu(granularity)
+        self.pool = self.gpu.pool(max_idle=max_idle, **options)
         self.live = {}  # address: (rounded size, handle or None)
         self.peak = self.allocations = self.hits = 0
 
@@ -66,8 +77,9 @@ class PoolAgainstModel(RuleBasedStateMachine):
                 handle = None if raw else self.pool.malloc(size)
                 address = self.pool.allocate(size) if raw else handle.ptr
             except MemoryError:
-                room = min(self.pool.get_limit() or CAPACITY, CAPACITY) - self.gpu.allocated[0]
-                assert rounded > room
+                limit, reserved = self.pool.get_limit(), self.pool.stats().reserved_bytes
+                card_is_full = self.gpu.footprint(rounded) > self.gpu.free_memory()
+                assert card_is_full or 0 < limit < reserved + rounded
                 assert rounded > self.pool.get_limit() > 0 or all(
                     hole < rounded for hole in self.holes()
                 )
@@ -102,6 +114,22 @@ class PoolAgainstModel(RuleBasedStateMachine):
             assert self.hits == hits + 1
             assert self.pool.stats().peak_reserved_bytes == peak
 
+    @rule(size=sizes)
+    def allocate_beside_a_greedy_neighbour(self, size):
+        """Only holes and slack are left."""
+        self.pool.free_all_blocks()
+        self.gpu.capacity = self.gpu.allocated[0]
+        self.allocate(size, raw=False, count=2)
+        self.gpu.capacity = CAPACITY
+
+    @rule(size=st.integers(8, 20).map(lambda n: n * MIB))
+    def allocate_a_little_less_than_was_dropped(self, size):
+        before = len(self.live)
+        self.allocate(size, raw=False, count=1)
+        if len(self.live) > before:
+            self.live.popitem()
+            self.allocate(size - MIB - 512, raw=False, count=1)
+
     @rule()
     def free_all_blocks(self):
         needed = [(a, n) for a, n in self.spans() if any(a <= b < a + n for b in self.live)]
@@ -118,7 +146,7 @@ class PoolAgainstModel(RuleBasedStateMachine):
         self.pool.check()
         stats = self.pool.stats()
         assert self.pool.used_bytes() == stats.live_bytes == self.live_bytes()
-        assert stats.reserved_bytes == self.gpu.allocated[0]
+        assert stats.reserved_bytes == sum(size for _, size in self.spans())
         assert self.pool.total_bytes() == stats.reserved_bytes - stats.slack_bytes
         assert self.pool.free_bytes() == self.pool.total_bytes() - self.live_bytes()
         assert stats.reserved_bytes <= (stats.limit_bytes or CAPACITY)

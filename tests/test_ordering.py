@@ -36,7 +36,7 @@ FAULTS = [
     "graph_lifetime",
 ]
 
-sizes = st.sampled_from([4 * MIB, 512, 100_000, 2 * MIB])
+sizes = st.sampled_from([4 * MIB, 512, 100_000, 2 * MIB, 2 * MIB + 512, 3 * MIB])
 indices = st.integers(0, 7)
 # A place is a thread, a device and a stream.
 threads = st.sampled_from([0, 0, 1])
@@ -44,6 +44,14 @@ devices = st.sampled_from([0, 0, 0, 1])
 places = st.tuples(threads, devices, st.sampled_from(["a", "b", "null", "ptds", "foreign"]))
 named_places = st.tuples(threads, devices, st.sampled_from(["a", "b", "foreign"]))
 uses = st.sampled_from(["drop there", "record", "unannounced"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each refusal collects garbage, which need not walk all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @dataclass
@@ -64,10 +72,14 @@ class Programs(RuleBasedStateMachine):
         limit=st.sampled_from([None, "12MiB"]),
         reserve=st.sampled_from([0, "12MiB"]),
         per_thread=st.sampled_from([False, False, True]),
+        max_idle=st.sampled_from(["auto", "auto", 0, "4MiB"]),
+        granularity=st.sampled_from([512, 2 * MIB]),
     )
-    def start(self, limit, reserve, per_thread):
-        self.gpu = self.gpu_type(24 * MIB, devices=2, per_thread_default=per_thread)
-        self.pool = self.gpu.pool(limit=limit, reserve=reserve)
+    def start(self, limit, reserve, per_thread, max_idle, granularity):
+        self.gpu = self.gpu_type(
+            24 * MIB, devices=2, per_thread_default=per_thread, granularity=granularity
+        )
+        self.pool = self.gpu.pool(limit=limit, reserve=reserve, max_idle=max_idle)
         self.worker = ThreadPoolExecutor(1)
         self.streams, self.live, self.graphs = {}, [], []
         self.inputs_ready = collections.defaultdict(dict)
@@ -156,6 +168,18 @@ class Programs(RuleBasedStateMachine):
             self.drop(count - 1, None)
         self.allocate(then or home, size, keep=False)
 
+    @rule(home=places, other=places)
+    def squeeze_into_slack(self, home, other):
+        """Leave slack behind a block, and nothing else for a later request."""
+        self.allocate(home, 4 * MIB, keep=False)
+        self.allocate(home, 2 * MIB + 512, keep=True)
+        other = (other[0], home[1], other[2])
+        self.ask(other, "free_all_blocks")
+        limit = self.pool.stats(home[1]).limit_bytes
+        self.set_limit(home, self.pool.stats(home[1]).reserved_bytes)
+        self.allocate(other, MIB, keep=False)
+        self.set_limit(home, limit)
+
     @rule(place=places, wait=st.booleans())
     def progress(self, place, wait):
         self.at(place, lambda stream: stream.synchronize() if wait else stream.finish())
@@ -233,7 +257,8 @@ class Programs(RuleBasedStateMachine):
             live = [item.array for item in self.live if item.place[1] == device]
             stats = self.pool.stats(device)
             assert stats.live_bytes == sum(array.end - array.start for array in live)
-            assert stats.reserved_bytes == self.gpu.allocated[device]
+            rounding = self.gpu.allocated[device] - stats.reserved_bytes
+            assert 0 <= rounding <= stats.segments * (self.gpu.granularity - 512)
 
     def teardown(self):
         if not hasattr(self, "gpu"):
