@@ -7,7 +7,7 @@ from cupy_pools._driver import Driver, Memory, is_out_of_memory
 from cupy_pools._gpu_node import current_gpu_node
 from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._pages import Pages
-from cupy_pools._pinning import PORTABLE, HostAllocation, Registration
+from cupy_pools._pinning import MAPPED, PORTABLE, HostAllocation, Registration
 
 
 class HostSource:
@@ -101,7 +101,8 @@ class PinnedSource(HostSource):
             return Registration(self._driver, mapping, self._flags)
         except Exception as error:
             mapping.close()  # or the traceback would keep it
-            if self._strict or not hasattr(error, "status") or self._flags != PORTABLE:
+            has_own_flags = self._flags & ~(PORTABLE | MAPPED)
+            if self._strict or has_own_flags or not hasattr(error, "status"):
                 raise
             refusal = f"cudaHostRegister failed ({error}), so cudaHostAlloc was used."
         # Some platforms cannot register memory, and CuPy's pool works on those.

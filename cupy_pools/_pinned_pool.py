@@ -15,6 +15,7 @@ from cupy_pools._native.streams import Streams
 from cupy_pools._options import explains_keywords
 from cupy_pools._pages import HugePages, NumaNode, Pages
 from cupy_pools._pinning import PORTABLE
+from cupy_pools._pool import living_pools
 from cupy_pools._sizes import SizeLike
 
 _FLAGS = {
@@ -120,6 +121,17 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         else:
             for flush in list(self._flushes):
                 flush()
+
+
+def _forget_finished_uploads() -> None:
+    """CuPy asks about these before each pinned allocation, and a forked child cannot."""
+    for front in living_pools():
+        if isinstance(front, PinnedMemoryPool):
+            for pool in front._used_pools().values():
+                pool.supply.source.return_finished_blocks()
+
+
+os.register_at_fork(before=_forget_finished_uploads)
 
 
 def _parse_flags(pin_with: object, flags: Any) -> int:

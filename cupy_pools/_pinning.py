@@ -5,9 +5,13 @@ import sys
 from collections.abc import Callable
 
 from cupy_pools._driver import Driver
-from cupy_pools._native.system import Mapping
+from cupy_pools._native.system import PAGE_SIZE, Mapping
 
-PORTABLE = 1  # the same bit for cudaHostRegister and cudaHostAlloc
+PORTABLE, MAPPED = 1, 2  # the same bits for cudaHostRegister and cudaHostAlloc
+
+# An interrupt can end a finalizer before its first line, so they are kept from outside.
+_registered: set[Mapping] = set()
+os.register_at_fork(after_in_child=_registered.clear)
 
 
 class _Pinned:
@@ -55,26 +59,38 @@ class Registration(_Pinned):
         self.mapping = mapping
         self.size = mapping.size
         self.ptr = mapping.ptr  # first, since an interrupt can follow a call that worked
+        _registered.add(mapping)
         try:
             driver.streams.call_relaxed(driver.host_register, self.ptr, self.size, flags)
         except Exception:
             self.ptr = 0
+            _registered.discard(mapping)
             raise
 
     def _unpin(self) -> None:
         self._driver.host_unregister(self.ptr)
+        _registered.discard(self.mapping)
 
     def _abandon(self) -> None:
         self.mapping.leak()
 
 
 class HostAllocation(_Pinned):
-    """Memory from `cudaHostAlloc`."""
+    """Page-aligned memory from `cudaHostAlloc`."""
 
     def __init__(self, driver: Driver, size: int, flags: int) -> None:
         super().__init__(driver)
         self.size = size
-        self.ptr = driver.streams.call_relaxed(driver.host_alloc, size, flags)
+        self._allocate(size, flags)
+        if self.ptr != self._start:
+            # CUDA may pack small allocations. Padding all would cost large ones a granule.
+            self.ptr = 0
+            driver.streams.call_relaxed(self._unpin)
+            self._allocate(size + PAGE_SIZE, flags)
+
+    def _allocate(self, size: int, flags: int) -> None:
+        self._start = self._driver.streams.call_relaxed(self._driver.host_alloc, size, flags)
+        self.ptr = self._start + -self._start % PAGE_SIZE
 
     def _unpin(self) -> None:
-        self._driver.free_host(self.ptr)
+        self._driver.free_host(self._start)

@@ -20,6 +20,7 @@ from cupy_pools._native.heap import (
     SPLIT_TIER,
     Heap,
 )
+from cupy_pools._native.host_pool import HostPool
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.request import Request
 from cupy_pools._options import MaxIdle
@@ -156,13 +157,15 @@ class Supply:
             return True
         outlook = self._policy.assess(pool, request.size)
         size, tier = self._segment_for(pool, request, outlook)
-        return self._grow(request, size, tier) or self._cut_any_hole(pool, request)
+        if self._grow(request, size, tier) or self._cut_any_hole(pool, request):
+            return True
+        return isinstance(pool, HostPool) and pool.try_other_nodes(request, self._cut_any_hole)
 
     def _cut_any_hole(self, pool: DevicePool, request: Request) -> bool:
         """CuPy's pool would cut any hole that is left, so failing is not an option."""
         if request.take_any_hole(SMALL_TIER) or request.take_any_hole(SPLIT_TIER):
             return True
-        if request.split_idle_segment(LARGEST_SIZE):
+        if request.take_any_hole(RESERVE_TIER) or request.split_idle_segment(LARGEST_SIZE):
             return True
         if not request.open_slack():
             return False

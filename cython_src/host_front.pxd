@@ -12,6 +12,7 @@ cdef class HostBuffer:
     cdef Block* block
     cdef readonly size_t ptr
     cdef readonly Py_ssize_t size
+    cdef object __weakref__
 
 
 cdef class HostFront(Front):

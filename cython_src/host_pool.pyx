@@ -16,7 +16,8 @@ from .addresses cimport table_pop
 from .heap cimport Lane
 from .nodes cimport Block
 from .pool cimport DevicePool, count_allocation, is_abandoned, is_watched
-from .streams cimport LEGACY, Streams, StreamState, ThreadState
+from .request cimport Request
+from .streams cimport LEGACY, Streams, StreamState, ThreadState, is_capturing
 
 from . import libcuda
 
@@ -69,8 +70,11 @@ cdef class HostPool(DevicePool):
             lanes[size_class] = lane
         return lanes[size_class]
 
+    cdef inline int class_of(self, size_t size) noexcept:
+        return 64 - leading_zeros(size - 1) if self.is_pinned else COMMONS
+
     cdef inline Lane lane_for(self, size_t size, bint thorough):
-        cdef int size_class = 64 - leading_zeros(size - 1) if self.is_pinned else COMMONS
+        cdef int size_class = self.class_of(size)
         cdef int device = -1
         cdef list lanes = None
         cdef Lane lane
@@ -86,6 +90,21 @@ cdef class HostPool(DevicePool):
         lane = <Lane>lanes[size_class]
         return self.open_lane(lanes, size_class) if lane is None else lane
 
+    def try_other_nodes(self, Request request not None, serve):
+        """Call `serve(pool, request)` as if from each other node: far memory beats none."""
+        cdef Lane home = request.lane
+        cdef int size_class = self.class_of(request.size)
+        cdef list lanes
+        try:
+            for lanes in list(self.lanes_by_node.values()):
+                if lanes[COMMONS] is not None and lanes[size_class] is not home:
+                    request.lane = lanes[size_class] or self.open_lane(lanes, size_class)
+                    if serve(self, request):
+                        return True
+        finally:
+            request.lane = home
+        return False
+
     cdef inline bint is_routine(self) noexcept:
         return not (is_watched(self) or len(self.streams.capturing))
 
@@ -100,6 +119,14 @@ cdef class HostPool(DevicePool):
 
     cdef Block* allocate_with_care(self, size_t size) except NULL:
         cdef list graphs = []
+        cdef ThreadState thread
+        cdef StreamState stream
+        if self.is_pinned:
+            # A capture that began before any pool's first use has not been noted.
+            thread = self.streams.thread()
+            stream = self.streams.current(thread, self.stream_device())
+            if not stream.in_capture and is_capturing(self.streams, stream):
+                self.streams.note_capture(thread, stream)
         if self.streams.capturing:
             graphs = self.graphs_begun_by(self.streams.thread())
         return self.allocate_from(self.lane_for(size, True), size, graphs)

@@ -1,11 +1,14 @@
 """Fails each driver call in turn, at each place where one program makes it."""
 
+import contextlib
 import gc
+import mmap
 import sys
 
 import pytest
 
 import cupy_pools
+from cupy_pools._native import system
 from cupy_pools._simulated.device import SimulatedFault, SimulatedGpu
 from cupy_pools._simulated.streams import ExternalStream, Stream
 
@@ -132,3 +135,56 @@ def test_each_call_fails_in_turn(make_gpu, monkeypatch, call):
         assert stats.graph_bytes <= program.unknown_graph_bytes
         assert gpu.allocated[0] == stats.reserved_bytes
         assert stats.reserved_bytes == 0 or stats.graph_bytes > 0
+
+
+def run_pinned_program(gpu):
+    """Visit every slow path of the pinned pool. Return the pools, emptied of arrays."""
+    pools = [
+        gpu.pinned_pool(limit="4MiB", reserve="2MiB", pin_with=pin_with)
+        for pin_with in ("cudaHostRegister", "cudaHostAlloc")
+    ]
+    for pool in pools:
+        for size in (MIB, 3 * MIB // 2, 3 * MIB, 100, 4 * MIB):
+            with contextlib.suppress(SimulatedFault), gpu.stream() as stream:
+                pointer = pool.malloc(size)
+                gpu.write(pointer.ptr, size)
+                gpu.touch(gpu.array(pointer.ptr, size))
+                if size != MIB:
+                    cupy_pools.record_stream(pointer, stream)
+            pointer = None
+            pool.check()
+            assert (pool.used_bytes(), gpu.thread.mode) == (0, 0)
+        with contextlib.suppress(SimulatedFault):
+            pool.trim()
+    return pools
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *("host_register", "host_unregister", "host_alloc", "free_host"),
+        *("active_devices", "barrier", "record_event", "event_done", "stream_is_idle"),
+    ],
+)
+def test_each_call_of_the_pinned_pool_fails_in_turn(make_gpu, monkeypatch, call):
+    unraisable = []
+    monkeypatch.setattr(
+        sys, "unraisablehook", lambda info: unraisable.append(str(info.exc_value))
+    )
+    # Without this the pool polls events for a time, not for a number of calls.
+    monkeypatch.setattr("cupy_pools._supply._PATIENCE_WITH_EVENTS", 0)
+    sound = make_gpu()
+    run_pinned_program(sound)
+    assert sound.calls[call]
+    for place in range(sound.calls[call]):
+        gpu = make_gpu()
+        gpu.fail(call, after=place)
+        unraisable.clear()
+        for pool in run_pinned_program(gpu):
+            assert pool.malloc(4 * MIB).ptr
+            pool.trim()
+        assert gpu.calls[call] > place
+        # A segment that could not be unpinned safely is left pinned and mapped.
+        assert unraisable == [f"injected failure of {call}"] * len(gpu.registered)
+        for start, size in gpu.registered.items():
+            system.madvise(start, size, mmap.MADV_NORMAL)

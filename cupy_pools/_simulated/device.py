@@ -62,6 +62,8 @@ class SimulatedGpu:
         violations: Every break of CUDA's rules, and all memory reused without order.
         allocated: The bytes taken on each device.
         registered: The size of each pinned range of host memory, by its address.
+        pin_flags: The flags of the last call that pinned memory.
+        host_alloc_offset: How far from a page's start `host_alloc` puts its memory.
         calls: How often each driver call has been made.
         on_call: Runs before each driver call. It may raise, or use the pool.
         on_destroy: Runs as an event or stream dies, when CuPy lets other threads run.
@@ -78,6 +80,8 @@ class SimulatedGpu:
         self.capacity = capacity
         self.granularity = granularity
         self.registered: dict[int, int] = {}
+        self.pin_flags: int | None = None
+        self.host_alloc_offset = 0
         self._host_allocations: dict[int, Mapping] = {}
         self.allocated = [0] * devices
         self.violations: list[str] = []
@@ -150,6 +154,10 @@ class SimulatedGpu:
         else:
             self.enqueue(timeline)
             self.checker.touch(array, timeline, announced=announced)
+
+    def write(self, start: int, size: int) -> None:
+        """Have the host overwrite its memory, which no queued copy may still be using."""
+        self.checker.check_unused(start, start + size, self._known_to_host, "overwritten")
 
     def fail(
         self, name: str, after: int = 0, error: type[BaseException] = SimulatedFault
@@ -277,6 +285,7 @@ class SimulatedGpu:
             if start < address + nbytes and address < start + size:
                 self.violations.append(f"{start:#x} was unmapped or registered twice")
         self.registered[address] = nbytes
+        self.pin_flags = flags
 
     def host_unregister(self, address: int) -> None:
         self.call("host_unregister")
@@ -284,10 +293,12 @@ class SimulatedGpu:
 
     def host_alloc(self, nbytes: int, flags: int) -> int:
         self.call("host_alloc")
-        mapping = Mapping(nbytes)
-        self._host_allocations[mapping.ptr] = mapping
-        self.registered[mapping.ptr] = nbytes
-        return mapping.ptr
+        mapping = Mapping(self.host_alloc_offset + nbytes)
+        address = mapping.ptr + self.host_alloc_offset
+        self._host_allocations[address] = mapping
+        self.registered[address] = nbytes
+        self.pin_flags = flags
+        return address
 
     def free_host(self, address: int) -> None:
         self.call("free_host")
@@ -297,7 +308,7 @@ class SimulatedGpu:
     def _unpin(self, address: int) -> None:
         end = address + self.registered.pop(address)
         self.checker.check_release(address, end)
-        self.checker.check_unused(address, end, self._known_to_host)
+        self.checker.check_unused(address, end, self._known_to_host, "unpinned")
 
     def memory_hooks(self) -> dict[str, Any]:
         return self.thread.table("hooks")

@@ -102,9 +102,9 @@ class OrderChecker:
     def check_release(self, start: int, end: int) -> None:
         self.check_against_graphs(Array(start, end, (-1, -1, -1), None))
 
-    def check_unused(self, start: int, end: int, known: Clock) -> None:
+    def check_unused(self, start: int, end: int, known: Clock, fate: str) -> None:
         """Flag memory that the host changes or unpins, knowing only that `known` is done."""
         for access in self._accesses:
             overlaps = access.array.start < end and start < access.array.end
             if overlaps and known.get(access.stream, 0) < access.tick:
-                self._violations.append(f"{access.array} is unpinned under a copy in flight")
+                self._violations.append(f"{access.array} is {fate} under a copy in flight")

@@ -148,6 +148,7 @@ def test_install_takes_over_the_limit_and_the_idle_memory():
         old.set_limit(size=0)
 
 
+@pytest.mark.whole_card
 def test_a_full_card_is_survived(pool):
     gc.collect()
     pool.free_all_blocks()

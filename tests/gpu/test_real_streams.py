@@ -118,6 +118,7 @@ def test_running_out_waits_for_the_second_stream(pool, slow_copy):
     assert intact(copy)
 
 
+@pytest.mark.whole_card
 def test_the_barrier_works_on_a_full_card(pool, slow_copy):
     source, copy, reader = full(1), full(0), stream()
     cupy.cuda.Device().synchronize()
