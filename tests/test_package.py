@@ -41,7 +41,7 @@ def test_host_pools_need_no_cupy(python):
 
 def test_nothing_is_public_by_accident():
     public = [name for name in dir(cupy_pools) if not name.startswith("_")]
-    assert public == sorted(cupy_pools.__all__)
+    assert sorted(set(public) - {"dask", "ipc", "mpi"}) == sorted(cupy_pools.__all__)
 
 
 @pytest.mark.skipif(

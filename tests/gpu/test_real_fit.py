@@ -144,7 +144,10 @@ def test_cufft_gets_the_memory_that_the_pool_holds_idle(hoarding_pool):
     impulse = np.zeros(length, complex)
     impulse[0] = 1
     signal = cupy.asarray(impulse)
-    take(driver_free() - 48 * MIB)
+    filling = []
+    while driver_free() >= 64 * MIB:  # the pool may release idle segments to make room
+        filling.append(take(driver_free() - 48 * MIB))
+    filling.clear()
     assert driver_free() < 64 * MIB
     try:
         spectrum = cupy.fft.fft(signal).get()
