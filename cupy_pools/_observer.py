@@ -20,3 +20,9 @@ class Observer(Protocol):
 
     def trimmed(self, device: int, keep: int) -> None:
         """The program asks for idle memory to be released."""
+
+    def entered(self, name: str) -> None:
+        """A phase begins in the calling thread."""
+
+    def left(self, name: str) -> None:
+        """A phase of the calling thread ends. It may have begun before the observing did."""

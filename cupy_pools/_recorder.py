@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from cupy_pools._trace_file import TraceFile
-from cupy_pools._trace_reader import ALLOC, FORMAT, FREE, REFUSED, TRIM, VERSION
+from cupy_pools._trace_reader import ALLOC, ENTER, FORMAT, FREE, LEAVE, REFUSED, TRIM, VERSION
 
 # Events are written at once, unless they come so fast that this would slow the job.
 _WRITE_INTERVAL = 0.005  # seconds
@@ -21,6 +21,7 @@ _BURST = 1.0  # seconds' worth of writes that can be saved up
 _BATCH = 256
 _BACKLOG = 64 * _BATCH
 _PATIENCE = 5.0  # seconds to wait for another thread's write
+_LONGEST_NAME = 1000
 
 LiveBlocks = Callable[[], list[tuple[int, int, int, int]]]
 
@@ -33,7 +34,7 @@ class Recorder:
         self._pid = os.getpid()
         self._start = time.monotonic()
         self._next_write = self._start - _BURST
-        self._queue: collections.deque[tuple[int, int, int, int, int, float]]
+        self._queue: collections.deque[tuple[int, int, int, int, int, float, str]]
         self._queue = collections.deque()
         self._newcomers: list[LiveBlocks] = []
         self._lock = threading.RLock()
@@ -41,6 +42,7 @@ class Recorder:
         self._ids = itertools.count()
         self._live: dict[tuple[int, int], tuple[int, int]] = {}  # to the id and stream
         self._trims: dict[int, int] = {}
+        self._threads: dict[int, int] = {}
         file.write(json.dumps({"format": FORMAT, "version": VERSION}) + "\n", flush=True)
 
     def allocated(self, device: int, address: int, size: int, stream: int) -> None:
@@ -56,9 +58,17 @@ class Recorder:
         self._note(REFUSED, device, 0, size, stream)
         self.flush()
 
-    def _note(self, kind: int, device: int, address: int, size: int, stream: int) -> None:
+    def entered(self, name: str) -> None:
+        self._note(ENTER, 0, 0, 0, threading.get_ident(), name)
+
+    def left(self, name: str) -> None:
+        self._note(LEAVE, 0, 0, 0, threading.get_ident(), name)
+
+    def _note(
+        self, kind: int, device: int, address: int, size: int, stream: int, phase: str = ""
+    ) -> None:
         now = time.monotonic()
-        self._queue.append((kind, device, address, size, stream, now))
+        self._queue.append((kind, device, address, size, stream, now, phase))
         waiting = len(self._queue)
         if waiting >= _BATCH or now >= self._next_write:
             self._next_write = min(max(self._next_write, now - _BURST), now) + _WRITE_INTERVAL
@@ -98,7 +108,7 @@ class Recorder:
                     now = time.monotonic()
                     for block in self._newcomers.pop()():
                         if block[:2] not in self._live:
-                            self._write(ALLOC, *block, now)
+                            self._write(ALLOC, *block, now, "")
                 self._file.write("", flush=True)
             if self._closing:
                 self._file.close()
@@ -106,8 +116,18 @@ class Recorder:
             self._writing = False
 
     def _write(
-        self, kind: int, device: int, address: int, size: int, stream: int, now: float
+        self,
+        kind: int,
+        device: int,
+        address: int,
+        size: int,
+        stream: int,
+        now: float,
+        phase: str,
     ) -> None:
+        if kind >= ENTER:
+            self._write_phase("enter" if kind == ENTER else "leave", phase, stream, now)
+            return
         if kind == TRIM:
             self._trims[device] = min(size, self._trims.get(device, size))
             return
@@ -136,3 +156,10 @@ class Recorder:
         else:
             self._file.write(line + ending)
             self._live[device, address] = name, stream
+
+    def _write_phase(self, op: str, name: str, thread: int, now: float) -> None:
+        number = self._threads.setdefault(thread, len(self._threads))
+        self._file.write(
+            f'{{"op": "{op}", "name": {json.dumps(name[:_LONGEST_NAME])}, '
+            f'"thread": {number}, "time": {now - self._start:.6f}}}\n'
+        )

@@ -15,12 +15,15 @@ VERSION = 1
 LONGEST_LINE = MIB
 MOST_DEVICES = 1024
 
-ALLOC, FREE, REFUSED, TRIM = range(4)
+ALLOC, FREE, REFUSED, TRIM, ENTER, LEAVE = range(6)
 Event = tuple[int, int, int, int, int, int]
 """Kind, id, size, stream, device and line. The size of a trim is what it keeps."""
+Step = tuple[Event, float | None, str]
+"""An event or a phase's edge, its time, and the phase's name. A phase's id is its thread."""
 
 _HEADER = json.dumps({"format": FORMAT, "version": VERSION})
 _LARGEST_ID = 2**64 - 1  # so that addresses and handles can serve as ids and streams
+_LATEST_TIME = 1e18
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _BRACE = re.compile(rb"[{}]")
 _OTHER_FILES = {
@@ -53,6 +56,7 @@ class TraceReader:
         self.last_refusal: Event | None = None
         self.ends_in_refusal = False
         self.cut_off_line: int | None = None
+        self._record: dict[str, Any] = {}
         self._peak_bytes = 0
         self._bytes_at_refusal = 0
 
@@ -62,14 +66,32 @@ class TraceReader:
         return max(self._peak_bytes, self._bytes_at_refusal if self.ends_in_refusal else 0)
 
     def __iter__(self) -> Iterator[Event]:
+        return self._events(with_phases=False)
+
+    def steps(self) -> Iterator[Step]:
+        """Read the file with its phases. A time that is missing or unusable is None."""
+        for event in self._events(with_phases=True):
+            time = self._record.get("time", -1)
+            usable = type(time) in (float, int) and 0 <= time <= _LATEST_TIME
+            yield (
+                event,
+                time if usable else None,
+                self._record["name"] if event[0] >= ENTER else "",
+            )
+
+    def _events(self, with_phases: bool) -> Iterator[Event]:
         records = self._records()
         _check_header(*next(records, (1, None)))
         live: dict[int, Event] = {}
         live_bytes = [0] * MOST_DEVICES
         for line, record in records:
+            self._record = record
             op, name = record.get("op"), record.get("id")
             if op != "alloc" and op != "free":
-                raise _bad_op(line, record)
+                event = _phase(line, record)
+                if with_phases:
+                    yield event
+                continue
             if type(name) is not int or not 0 <= name <= _LARGEST_ID:
                 raise _bad_integer(line, record, "id", _LARGEST_ID)
             if op == "alloc":
@@ -195,6 +217,15 @@ def _allocation(line: int, record: dict[str, Any], name: int) -> Event:
     return (REFUSED if refused else ALLOC, name, size, stream, device, line)
 
 
+def _phase(line: int, record: dict[str, Any]) -> Event:
+    if record.get("op") not in ("enter", "leave"):
+        raise _bad_op(line, record)
+    if type(record.get("name")) is not str:
+        raise _bad_value(line, record, "name", "a string")
+    thread = _integer(line, record, "thread", _LARGEST_ID) if "thread" in record else 0
+    return (ENTER if record["op"] == "enter" else LEAVE, thread, 0, 0, 0, line)
+
+
 def _integer(line: int, record: dict[str, Any], key: str, largest: int) -> int:
     value = record[key]
     if type(value) is not int or not 0 <= value <= largest:
@@ -205,7 +236,7 @@ def _integer(line: int, record: dict[str, Any], key: str, largest: int) -> int:
 def _bad_op(line: int, record: dict[str, Any]) -> TraceError:
     if "op" not in record and record.get("format") == FORMAT:
         return TraceError(line, "a second header: expected one trace a file")
-    return _bad_value(line, record, "op", '"alloc" or "free"')
+    return _bad_value(line, record, "op", '"alloc", "free", "enter" or "leave"')
 
 
 def _bad_integer(line: int, record: dict[str, Any], key: str, largest: int) -> TraceError:

@@ -152,6 +152,12 @@ def test_extreme_traces(write, verdict):
     assert verdict(write(alloc(1, 2**42), alloc(2, 2**42)), 2**63 - 1)["fits"]
 
 
+def test_phases_change_nothing(write, verdict):
+    enter, leave = ({"op": op, "name": "solve"} for op in ("enter", "leave"))
+    plain = verdict(write(alloc(1, 8 * MIB), free(1)))
+    assert verdict(write(leave, enter, alloc(1, 8 * MIB), enter, free(1), leave)) == plain
+
+
 def test_a_trim_is_replayed(write, verdict):
     for keys, calls in ({}, 1), ({"trim": 0}, 2), ({"trim": GIB}, 1):
         path = write(alloc(1, 8 * MIB), free(1), alloc(2, 8 * MIB, **keys))

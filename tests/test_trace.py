@@ -62,6 +62,25 @@ def test_what_is_written(make_gpu, path):
     assert pool._observers == []
 
 
+def test_phases_are_written_with_their_thread(path):
+    pool, odd = HostMemoryPool(), 'a "b"\n\udc80'
+    with trace(path, pool=pool):
+        (recorder,) = pool._observers
+        recorder.entered(odd)
+        pool.allocate(512)
+        other = threading.Thread(target=recorder.entered, args=["é" * MIB])
+        other.start()
+        other.join()
+        recorder.left(odd)
+    assert records(path) == [
+        {"op": "enter", "name": odd, "thread": 0},
+        {"op": "alloc", "id": 0, "size": 512, "stream": 0},
+        {"op": "enter", "name": "é" * 1000, "thread": 1},
+        {"op": "leave", "name": odd, "thread": 0},
+    ]
+    assert sizes(path) == [512]
+
+
 def test_two_traces_of_numpy_overlap(path, tmp_path):
     pool = HostMemoryPool()
     path.write_text("an older trace\n" * 1000)

@@ -7,11 +7,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cupy_pools._trace_reader import ALLOC, FREE, REFUSED, TRIM, TraceError, TraceReader
+from cupy_pools._trace_reader import (
+    ALLOC,
+    ENTER,
+    FREE,
+    LEAVE,
+    REFUSED,
+    TRIM,
+    TraceError,
+    TraceReader,
+)
 
 MIB = 1 << 20
 # Written by the first release, and never to be changed: old traces must open for ever.
 SAMPLE = (Path(__file__).parent / "data/trace_v1.jsonl").read_bytes()
+PHASES = (Path(__file__).parent / "data/phases_v1.jsonl").read_bytes()
 HEADER = b'{"format": "cupy-pools-trace", "version": 1}\n'
 FIRST = b'{"op": "alloc", "id": 7, "size": 4096}\n'
 
@@ -43,6 +53,27 @@ def test_the_version_1_sample():
     ]
     assert (trace.events, trace.needed_bytes) == (12, 192 * MIB + 512)
     assert (trace.cut_off_line, trace.ends_in_refusal) == (None, False)
+
+
+def test_phases_are_steps_but_not_events():
+    trace = TraceReader(io.BytesIO(PHASES))
+    assert [(event[:2], time, name) for event, time, name in trace.steps()] == [
+        ((ALLOC, 0), 0.1, ""),
+        ((LEAVE, 0), 0.2, "set-up"),
+        ((ENTER, 0), 0.3, "solve"),
+        ((ENTER, 1), 0.4, "écrire"),
+        ((ALLOC, 1), 0.5, ""),
+        ((LEAVE, 1), 0.6, "écrire"),
+        ((FREE, 1), 0.7, ""),
+    ]
+    assert [event[0] for event in read(PHASES)] == [ALLOC, ALLOC, FREE]
+    assert trace.events == 3
+
+
+@pytest.mark.parametrize("time", [None, "1", True, -1, float("nan"), 1e999, 10**400])
+def test_an_unusable_time_is_no_time(time):
+    ((_, found, _),) = TraceReader(io.BytesIO(HEADER + alloc(time=time))).steps()
+    assert found is None
 
 
 @pytest.mark.parametrize(
@@ -99,6 +130,9 @@ def alloc(**keys):
         (alloc(trim=-1), '"trim" is -1'),
         (alloc(refused=1), "true or false"),
         (alloc(op="realloc"), '"op" is "realloc"'),
+        (alloc(op="enter"), '"name" is missing'),
+        (alloc(op="leave", name=5), '"name" is 5: expected a string'),
+        (alloc(op="enter", name="solve", thread=-1), '"thread" is -1'),
         (alloc(op={}), '"op" is {}'),
         (b'{"op": "alloc", "id": 8}\n', '"size" is missing'),
         (b'{"op": "alloc", "id": 8}', '"size" is missing'),
