@@ -37,7 +37,7 @@ ROUNDS = {SMALL: 7, LARGE: 3}
 PROBE_ITERATIONS = 3
 ROOM_STEP = 1.02
 MOST_ROOM = 3
-TRIAL_SECONDS = 5.0
+TRIAL_SECONDS = 30.0
 
 
 def solver(lattice: wilson.Lattice, iterations: int = wilson.MAX_ITERATIONS) -> Job:

@@ -5,10 +5,9 @@ from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.segments import Segment, survey
 from cupy_pools._options import MaxIdle
 from cupy_pools._policy import IDLE_ALLOWANCE, Outlook, Policy
-from cupy_pools._sizes import MIB, Size
+from cupy_pools._sizes import Size
 from cupy_pools._sources import Source
 
-_LARGEST_HEADROOM = 512 * MIB
 _ALLOCATIONS_PER_REVIEW = 4096
 _SHORT_LIST = 128
 
@@ -25,7 +24,7 @@ class Eviction:
 
     def make_room(self, pool: DevicePool, size: int, outlook: Outlook) -> None:
         """Release enough for a segment that the limit or the card would refuse."""
-        on_card = size + _headroom(outlook) - outlook.driver_free
+        on_card = size + outlook.headroom - outlook.driver_free
         self._evict(pool, survey(pool.heap), max(size - pool.heap.room(), on_card))
         if self._cap is not None:
             self._enforce_cap(pool, self._cap, least_age=0)
@@ -76,12 +75,7 @@ class Eviction:
         self._policy.note_eviction(pool.evict(chosen, wanted))
 
 
-def _headroom(outlook: Outlook) -> int:
-    """Return what to leave free for libraries and for kernels that are not loaded yet."""
-    return min(outlook.capacity // 32, _LARGEST_HEADROOM)
-
-
 def _excess(pool: DevicePool, size: int, outlook: Outlook) -> int:
     reserved = pool.heap.reserved_bytes - pool.heap.reserve_bytes + size
     over_peak = reserved - (2 * outlook.peak + IDLE_ALLOWANCE) + 1
-    return max(over_peak, size + _headroom(outlook) - outlook.driver_free)
+    return max(over_peak, size + outlook.headroom - outlook.driver_free)

@@ -22,7 +22,9 @@ IDLE_ALLOWANCE = 256 * MIB  # what "auto" permits beyond twice the live peak
 _FIRST_SMALL_SEGMENT = 2 * MIB
 _LARGEST_SMALL_SEGMENT = 64 * MIB
 _LARGEST_GRANULE = 2 * MIB
+_LARGEST_HEADROOM = 512 * MIB
 _MISSES_REMEMBERED = 1 << 16
+_REPEATS_OF_THRASHING = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Outlook:
     driver_free: int
     room: int  # what can still be reserved
     capacity: int  # what is reserved, plus that
+    headroom: int  # to leave free for libraries, and for kernels that are not loaded yet
+    spare_slack: int  # what this request may leave unused, beyond the budget
 
 
 class Policy:
@@ -43,7 +47,7 @@ class Policy:
         self._steady_peak = 0
         self._evicted_at_steady_peak = 0
         self._is_looping = False
-        self._evicted_at_miss: dict[tuple[int, int], int] = {}
+        self._misses: dict[tuple[int, int], tuple[int, int]] = {}  # evicted bytes, repeats
         self._recent_sizes: collections.deque[int] = collections.deque(maxlen=32)
 
     def note_eviction(self, nbytes: int) -> None:
@@ -56,11 +60,16 @@ class Policy:
         room = min(heap.room(), driver_free)
         capacity = heap.reserved_bytes + room
         peak = max(pool.highest_live_bytes(), heap.live_bytes + size)
-        self._note_miss(heap, size, peak)
+        repeats = self._note_miss(heap, size, peak)
 
         heap.stranding_budget = self._budget(capacity, peak)
         heap.cuts_any_hole = self._is_looping and 2 * capacity >= 3 * peak
-        return Outlook(peak, driver_free, room, capacity)
+        is_thrashing = repeats >= _REPEATS_OF_THRASHING
+        headroom = min(capacity // (128 if is_thrashing else 32), _LARGEST_HEADROOM)
+        # Slack, unlike a split, cannot grow later, so the loop's peak still fits beside it.
+        spare = capacity - peak - heap.spent_budget() - heap.small_bytes - headroom
+        spare_slack = max(spare, 0) if is_thrashing else 0
+        return Outlook(peak, driver_free, room, capacity, headroom, spare_slack)
 
     def _budget(self, capacity: int, peak: int) -> int:
         if self._is_looping and 10 * capacity >= 19 * peak:
@@ -74,20 +83,24 @@ class Policy:
                 budget = (capacity - peak) // 6
         return min(budget, peak + IDLE_ALLOWANCE // 2) if self._max_idle_is_auto else budget
 
-    def _note_miss(self, heap: Heap, size: int, peak: int) -> None:
+    def _note_miss(self, heap: Heap, size: int, peak: int) -> int:
+        """Return how often this miss has come back after a release."""
         if peak > self._steady_peak + self._steady_peak // 32:
             self._steady_peak = peak
             self._evicted_at_steady_peak = self._evicted
             self._is_looping = False
         if size < LARGE_REQUEST:
-            return
+            return 0
         # The same miss with the same memory live means a loop that leaves no survivors,
         # and that our own releases keep from settling.
-        if len(self._evicted_at_miss) >= _MISSES_REMEMBERED:
-            self._evicted_at_miss.clear()
+        if len(self._misses) >= _MISSES_REMEMBERED:
+            self._misses.clear()
         moment = (size, heap.live_bytes // MIB)
-        if self._evicted_at_miss.setdefault(moment, self._evicted) != self._evicted:
-            self._is_looping = True
+        evicted, repeats = self._misses.get(moment, (self._evicted, 0))
+        repeats += evicted != self._evicted
+        self._misses[moment] = self._evicted, repeats
+        self._is_looping |= repeats > 0
+        return repeats
 
     def segment_for(self, pool: DevicePool, size: int, outlook: Outlook) -> tuple[int, int]:
         """Return the size and tier of the segment to take, if there is room for it."""

@@ -97,6 +97,8 @@ class Supply:
         outlook = self._policy.assess(pool, request.size)
         if self._reuse(request):
             return True
+        if outlook.spare_slack and request.take_idle_segment(outlook.spare_slack):
+            return True
         if self.source.is_pinned and self._avoid_pinning(pool, request):
             return True
         size, tier = self._segment_for(pool, request, outlook)

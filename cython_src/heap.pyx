@@ -246,9 +246,11 @@ cdef class Heap:
     def reserve_bytes(self):
         return self.engine.tier_bytes[<int>RESERVE]
 
+    cpdef size_t spent_budget(self) noexcept:
+        return self.engine.slack_bytes + self.engine.tier_bytes[<int>SPLIT]
+
     cpdef size_t unspent_budget(self) noexcept:
-        cdef size_t spent = self.engine.slack_bytes + self.engine.tier_bytes[<int>SPLIT]
-        return self.stranding_budget - min(spent, self.stranding_budget)
+        return self.stranding_budget - min(self.spent_budget(), self.stranding_budget)
 
     cpdef size_t room(self) noexcept:
         """Return how much more may be reserved under the limit."""

@@ -163,6 +163,33 @@ def test_loops_with_twice_the_room_settle_by_the_third_pass(body, setting):
     assert len(unsettled) <= 1  # the policy is a heuristic, which a rare loop defeats
 
 
+def hopping_term(job, rng):
+    """A Wilson operator's temporaries: quarks of 12, half spinors of 6 and a link of 9."""
+    half = job.alloc(6)
+    for sizes in ([6, 6, 6], [12, 12], [9, 6, 6], [12, 12]):
+        job.free(*[job.alloc(size) for size in sizes])
+    job.free(half)
+
+
+def test_a_loop_in_little_room_stops_trading_segments():
+    events, fields = one_pass(hopping_term, 0, 300 * MIB), 1200 * MIB
+    gpu = IdleGpu(int(1.12 * (fields + live_peak(events))), 1)
+    pool = gpu.raw_pool()
+    pool.allocate(fields)
+    play(gpu, pool, events * 10, {})
+    before = driver_calls(gpu)
+    play(gpu, pool, events * 10, {})
+    assert driver_calls(gpu) == before
+
+
+@pytest.mark.parametrize("body", LOOPS)
+@pytest.mark.parametrize("room", [1.05, 1.2])
+def test_a_loop_in_little_room_goes_on_fitting(body, room):
+    for seed in range(6):
+        events = one_pass(body, seed, 16 * GIB)
+        assert replay_events(events * 10, int(room * live_peak(events))).failure is None, seed
+
+
 def test_a_stage_runs_again(bounded):
     _, pool = bounded(8 * GIB)
     results = [pool.malloc(GIB)]
