@@ -21,6 +21,7 @@ from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
 from cupy_pools._native.batch_copy import copy_batch
 from cupy_pools._pinned_pool import PinnedMemoryPool
+from cupy_pools._plot import plot
 from cupy_pools._record_stream import record_stream
 from cupy_pools._shared_buffer import SharedBuffer
 from cupy_pools._trace import trace
@@ -33,6 +34,7 @@ __all__ = [
     "copy_batch",
     "install",
     "numpy_allocator",
+    "plot",
     "record_stream",
     "report",
     "trace",

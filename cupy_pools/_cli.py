@@ -92,6 +92,17 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     )
     replay.add_argument("--json", action="store_true", help="print the result as JSON")
     _add_pool_options(replay)
+    plot = commands.add_parser(
+        "plot", help="draw where the memory of a recorded job went", allow_abbrev=False
+    )
+    plot.add_argument("file", metavar="TRACE", help="a trace, or - for standard input")
+    plot.add_argument(
+        "-o", "--output", metavar="FILE", help="the picture to write (default: TRACE as .png)"
+    )
+    plot.add_argument(
+        "--capacity", metavar="SIZE", help="the memory free for the job (default: plenty)"
+    )
+    _add_pool_options(plot)
     commands.add_parser(
         "info", help="show this machine's GPUs, NUMA nodes, huge pages and shared memory"
     )
@@ -152,14 +163,24 @@ def _demo(arguments: argparse.Namespace) -> Callable[[], int]:
     return demo
 
 
+def _capacity(arguments: argparse.Namespace) -> int | None:
+    if arguments.capacity is None:
+        return None
+    return parse_size(arguments.capacity, "--capacity", percent=False).nbytes
+
+
 def _replay(arguments: argparse.Namespace) -> Callable[[], int]:
     from cupy_pools._replay_command import run_replay  # `run` has no use for the simulator
 
-    capacity = arguments.capacity
-    if capacity is not None:
-        capacity = parse_size(capacity, "--capacity", percent=False).nbytes
-    options = _pool_flags(arguments)
+    capacity, options = _capacity(arguments), _pool_flags(arguments)
     return functools.partial(run_replay, arguments.file, capacity, options, arguments.json)
+
+
+def _plot(arguments: argparse.Namespace) -> Callable[[], int]:
+    from cupy_pools._plot_command import run_plot
+
+    capacity, options = _capacity(arguments), _pool_flags(arguments)
+    return functools.partial(run_plot, arguments.file, arguments.output, capacity, options)
 
 
 def _info(arguments: argparse.Namespace) -> Callable[[], int]:
@@ -172,7 +193,7 @@ def _info(arguments: argparse.Namespace) -> Callable[[], int]:
     return info
 
 
-_COMMANDS = {"run": _run, "demo": _demo, "replay": _replay, "info": _info}
+_COMMANDS = {"run": _run, "demo": _demo, "replay": _replay, "plot": _plot, "info": _info}
 
 
 def main() -> int:

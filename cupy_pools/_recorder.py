@@ -11,6 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from cupy_pools._trace_file import TraceFile
 from cupy_pools._trace_reader import ALLOC, ENTER, FORMAT, FREE, LEAVE, REFUSED, TRIM, VERSION
@@ -44,6 +45,10 @@ class Recorder:
         self._trims: dict[int, int] = {}
         self._threads: dict[int, int] = {}
         file.write(json.dumps({"format": FORMAT, "version": VERSION}) + "\n", flush=True)
+
+    @property
+    def path(self) -> Path:
+        return self._file.path
 
     def allocated(self, device: int, address: int, size: int, stream: int) -> None:
         self._note(ALLOC, device, address, size, stream)

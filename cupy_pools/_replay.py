@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from cupy_pools._pool import _living
 from cupy_pools._simulated.idle import IdleGpu
 from cupy_pools._sizes import MIB, SizeLike, parse_size, round_up
 from cupy_pools._stats import Stats
@@ -42,12 +43,27 @@ class Outcome:
         return max(self.devices, key=lambda stats: stats.peak_live_bytes, default=Stats(0))
 
 
+class Card:
+    """A pool on simulated devices that each have this capacity."""
+
+    def __init__(self, capacity: int, **options: Any) -> None:
+        self.capacity = capacity
+        self.gpu = IdleGpu(capacity, MOST_DEVICES)
+        # Neither CuPy's limit nor a launcher in this process says anything about the job.
+        self.pool = self.gpu.raw_pool(**{"limit": 0, **options})
+        self.pool._under_mpi = False
+        # It must not show in the report of the program that replays.
+        for number in [ref.key for ref in _living.valuerefs() if ref() is self.pool]:
+            del _living[number]
+
+
 def replay(events: Iterable[Event], capacity: int, **options: Any) -> Outcome:
-    """Give each device this capacity, and stop at the first request that does not fit."""
-    gpu = IdleGpu(capacity, MOST_DEVICES)
-    # Neither CuPy's limit nor a launcher in this process says anything about the job.
-    pool = gpu.raw_pool(**{"limit": 0, **options})
-    pool._under_mpi = False
+    return replay_on(Card(capacity, **options), events)
+
+
+def replay_on(card: Card, events: Iterable[Event]) -> Outcome:
+    """Apply each event before taking the next. Stop at the first request that does not fit."""
+    gpu, pool = card.gpu, card.pool
     allocate, deallocate = pool.allocate, pool.deallocate
     addresses: dict[int, int] = {}
     current_device = current_stream = 0
@@ -70,7 +86,7 @@ def replay(events: Iterable[Event], capacity: int, **options: Any) -> Outcome:
                     break
                 addresses[name] = 0
     devices = [pool.stats(device) for device in sorted(pool._used_pools())]
-    return Outcome(capacity, devices, failure)
+    return Outcome(card.capacity, devices, failure)
 
 
 def replay_events(

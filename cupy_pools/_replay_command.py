@@ -1,53 +1,35 @@
 """`cupy-pools replay`: from a file to a verdict, as text or JSON."""
 
 import dataclasses
-import itertools
 import json
-import marshal
 import os
 import sys
-import tempfile
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any
 
 from cupy_pools._replay import Outcome, replay, smallest_card
 from cupy_pools._sizes import MIB, format_size
+from cupy_pools._spool import spooled
 from cupy_pools._stats import Stats
-from cupy_pools._trace_reader import Event, TraceError, TraceReader
+from cupy_pools._trace_reader import TraceError, TraceReader
 
 FORMAT = "cupy-pools-replay"
 VERSION = 1
 
-_EVENTS_PER_BATCH = 4096
-_SPOOL_IN_MEMORY = 4 * MIB
+
+def open_trace(name: str) -> IO[bytes]:
+    return open(0 if name == "-" else name, "rb", closefd=name != "-")
 
 
-class _Spool:
-    """Events packed away for many passes: a pipe reads once, and JSON reads slowly."""
-
-    def __init__(self, events: Iterable[Event], file: IO[bytes]) -> None:
-        self._file = file
-        remaining = iter(events)
-        while batch := list(itertools.islice(remaining, _EVENTS_PER_BATCH)):
-            packed = zlib.compress(marshal.dumps(batch), 1)
-            try:
-                file.write(len(packed).to_bytes(4, "little") + packed)
-            except OSError as error:
-                reason = f"the search needs a temporary file ({error.strerror}): set TMPDIR"
-                raise OSError(error.errno, reason) from None
-
-    def __iter__(self) -> Iterator[Event]:
-        self._file.seek(0)
-        while length := int.from_bytes(self._file.read(4), "little"):
-            yield from marshal.loads(zlib.decompress(self._file.read(length)))
+def show_name(name: str) -> str:
+    return "standard input" if name == "-" else name if name.isprintable() else ascii(name)
 
 
 def run_replay(name: str, capacity: int | None, options: dict[str, Any], as_json: bool) -> int:
     """Return the exit status: 0 if the job fits, 1 if not, 2 for a bad file."""
-    shown = "standard input" if name == "-" else name if name.isprintable() else ascii(name)
+    shown = show_name(name)
     try:
-        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+        with open_trace(name) as file:
             trace = TraceReader(file)
             outcome = (
                 _search(trace, options) if capacity is None else _try(trace, capacity, options)
@@ -80,8 +62,7 @@ def _try(trace: TraceReader, capacity: int, options: dict[str, Any]) -> Outcome:
 
 
 def _search(trace: TraceReader, options: dict[str, Any]) -> Outcome:
-    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as file:
-        events = _Spool(trace, file)
+    with spooled(trace) as events:
         return smallest_card(lambda size: replay(events, size, **options), trace.needed_bytes)
 
 

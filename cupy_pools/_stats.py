@@ -1,6 +1,10 @@
 """A pool's counters for one device."""
 
-from dataclasses import dataclass
+import html
+import itertools
+from dataclasses import dataclass, fields
+
+from cupy_pools._sizes import format_size
 
 
 @dataclass(frozen=True)
@@ -36,3 +40,27 @@ class Stats:
     @property
     def cache_hit_rate(self) -> float:
         return self.cache_hits / self.allocations if self.allocations else 0.0
+
+    def _repr_html_(self) -> str:
+        """Return a table for Jupyter, with sizes on the left and counts on the right."""
+        names = [field.name for field in fields(self)[1:]] + ["cache_hit_rate"]
+        sizes = [name for name in names if name.endswith("_bytes")]
+        counts = [name for name in names if name not in sizes]
+        rows = [
+            f"<tr>{''.join(map(self._cells, pair))}</tr>"
+            for pair in itertools.zip_longest(sizes, counts, fillvalue="")
+        ]
+        place = "" if self.device is None else f" on GPU {self.device}"
+        return f"<table><caption>Pool{html.escape(place)}</caption>{''.join(rows)}</table>"
+
+    def _cells(self, name: str) -> str:
+        if not name:
+            return "<td></td><td></td>"
+        value = getattr(self, name)
+        if name == "cache_hit_rate":  # rounded down, so that 100% means no miss at all
+            text = f"{self.cache_hits * 1000 // max(self.allocations, 1) / 10}%"
+        elif name.endswith("_bytes"):
+            text = "none" if name == "limit_bytes" and not value else format_size(value)
+        else:
+            text = f"{value:,.1f}" if isinstance(value, float) else f"{value:,}"
+        return f'<th style="text-align: left">{name}</th><td>{text}</td>'

@@ -136,6 +136,8 @@ class TraceReader:
                 plain = False
             if plain or (record := self._parse_with_care(number, line)) is not None:
                 yield number, record
+            elif self.cut_off_line is not None:
+                return  # a job that is still running may add the rest of that line
 
     def _parse_with_care(self, number: int, line: bytes) -> dict[str, Any] | None:
         if number == 1:

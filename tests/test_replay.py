@@ -125,7 +125,7 @@ def test_a_closed_pipe_leaves_the_status_alone(python):
 
 
 def test_a_search_without_a_temporary_folder_says_so(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("cupy_pools._replay_command._SPOOL_IN_MEMORY", 1)
+    monkeypatch.setattr("cupy_pools._spool._IN_MEMORY", 1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     assert run_replay(str(SAMPLE), None, {}, as_json=False) == 2
     assert "set TMPDIR" in capsys.readouterr().err

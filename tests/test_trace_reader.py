@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,12 @@ def test_a_last_line_cut_anywhere_is_left_out(padding):
     for length in range(1, len(last)):
         trace = TraceReader(io.BytesIO(HEADER + FIRST + last[:length] + padding))
         assert (len(list(trace)), trace.cut_off_line) == (1, 3), last[:length]
+
+
+def test_a_file_that_grows_after_a_cut_off_line():
+    pieces = [HEADER, FIRST, b'{"op": "fr', b'ee", "id": 7}\n', b""]
+    trace = TraceReader(types.SimpleNamespace(readline=lambda size: pieces.pop(0)))
+    assert (len(list(trace)), trace.cut_off_line) == (1, 3)
 
 
 def alloc(**keys):

@@ -1,0 +1,133 @@
+"""`plot`: a picture of a trace or of a pool. Nothing heavy is imported before the call."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cupy_pools._installed import installed_pool
+from cupy_pools._native.snapshots import segment_blocks
+from cupy_pools._numpy_memory import numpy_handler
+from cupy_pools._options import explains_keywords
+from cupy_pools._pool import Pool, living_pools
+from cupy_pools._recorder import Recorder
+from cupy_pools._report import PathLike
+from cupy_pools._sizes import Size, SizeLike, format_size, parse_size
+from cupy_pools._thinning import Curve
+from cupy_pools._trace import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from cupy_pools._history import History
+
+
+def require_matplotlib() -> None:
+    try:
+        importlib.import_module("matplotlib")
+    except ModuleNotFoundError as error:
+        if error.name != "matplotlib":
+            raise
+        raise ModuleNotFoundError(
+            "pictures need matplotlib, which comes with the extra `plot`: "
+            "pip install 'cupy_pools[plot]'",
+            name="matplotlib",
+        ) from None
+
+
+@explains_keywords
+def plot(
+    source: PathLike | Trace | Pool | None = None,
+    *,
+    capacity: SizeLike | None = None,
+    limit: SizeLike | None = None,
+    reserve: SizeLike = 0,
+    growth: SizeLike | None = None,
+    max_idle: SizeLike | None = "auto",
+) -> "Figure":
+    """Return a matplotlib figure of where the memory went. Save it with `.savefig(path)`.
+
+    Args:
+        source: A trace or its path, for bytes over time and a map at the peak. Or a pool, by
+            default the installed one, for its map now and its history if it is being traced.
+        capacity: The card that a trace is replayed on. Default: one with plenty of room.
+        limit, reserve, growth, max_idle: The options of the pool that replays a trace.
+    """
+    given = {"limit": limit, "reserve": reserve or None, "growth": growth}
+    options: dict[str, Any] = {
+        option: value for option, value in given.items() if value is not None
+    }
+    if max_idle != "auto":
+        options["max_idle"] = max_idle
+    if source is None and (source := installed_pool()) is None:
+        raise RuntimeError("no pool is installed: call cupy_pools.install(), or pass a pool")
+    if isinstance(source, Trace):
+        source = source._recorder.path
+    if not isinstance(source, str | os.PathLike | Pool):
+        raise TypeError(f"source={source!r} is not a trace, its path or a pool of cupy_pools")
+    if isinstance(source, Pool) and (options or capacity is not None):
+        raise ValueError("capacity and pool options are for replaying a trace, not for a pool")
+    if capacity is not None:
+        capacity = parse_size(capacity, "capacity", percent=False).nbytes
+    with numpy_handler(None):  # the picture must not add to the pool that it shows
+        require_matplotlib()
+        for recorder in (recorder for pool in living_pools() for recorder in _recorders(pool)):
+            recorder.flush()
+        if isinstance(source, Pool):
+            return _plot_pool(source)
+        from cupy_pools._plot_figure import draw_trace
+
+        path = Path(source).expanduser()
+        return draw_trace(path.name, _read(path, capacity, options))
+
+
+def _recorders(pool: Pool) -> list[Recorder]:
+    return [observer for observer in list(pool._observers) if isinstance(observer, Recorder)]
+
+
+def _read(path: Path, capacity: int | None, options: dict[str, Any]) -> "History":
+    from cupy_pools._history import read_history
+
+    with path.open("rb") as file:
+        return read_history(file, capacity, options)
+
+
+def _plot_pool(pool: Pool) -> "Figure":
+    from cupy_pools._plot_figure import draw_pool
+
+    maps, peaks = [], []
+    for number, engine in sorted(pool._used_pools().items()):
+        stats = pool.stats(number)
+        place = f"GPU {number}: s" if pool._kind == "device" else "S"
+        maps.append((f"{place}egments and their blocks now", segment_blocks(engine)))
+        peaks.append((stats.peak_live_bytes, stats.peak_reserved_bytes))
+    live, reserved = map(format_size, max(peaks, default=(0, 0)))
+    summary = (
+        f"Peak{' on the busiest GPU' * (len(maps) > 1)}: {live} live, {reserved} reserved."
+    )
+    name = f"{pool._kind.capitalize()} memory"
+    return draw_pool(name, summary, maps or [("", [])], _history_of(pool))
+
+
+def _history_of(pool: Pool) -> "History | None":
+    """Replay the trace that is recording this pool, with the pool's own options."""
+    paths = [recorder.path for recorder in _recorders(pool) if recorder.path.is_file()]
+    engine = next(iter(pool._used_pools().values()), None)
+    if engine is None or not paths:
+        return None
+    if pool._kind != "device":  # a card rounds otherwise, so its reserved bytes would mislead
+        history = _read(paths[0], None, {})
+        for device in history.devices:
+            device.reserved = Curve()
+        return history
+    capacity = engine.supply.source.capacity
+    sizes = {"reserve": pool._reserve, "growth": pool._growth}
+    options: dict[str, Any] = {
+        key: size.resolve(capacity) for key, size in sizes.items() if size
+    }
+    if engine.heap.limit:
+        options["limit"] = engine.heap.limit
+    if pool._max_idle != "auto":
+        max_idle = pool._max_idle
+        options["max_idle"] = max_idle.resolve(capacity) if isinstance(max_idle, Size) else None
+    return _read(paths[0], capacity(), options)
