@@ -23,6 +23,7 @@ from cupy_pools._native.batch_copy import copy_batch
 from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._plot import plot
 from cupy_pools._record_stream import record_stream
+from cupy_pools._scope import scope
 from cupy_pools._shared_buffer import SharedBuffer
 from cupy_pools._trace import trace
 
@@ -37,6 +38,7 @@ __all__ = [
     "plot",
     "record_stream",
     "report",
+    "scope",
     "trace",
     "uninstall",
 ]

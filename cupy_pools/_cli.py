@@ -49,6 +49,12 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-report", dest="report", action="store_const", const="0", help="write no report"
     )
+    parser.add_argument(
+        "--sites",
+        action="store_const",
+        const="1",
+        help="show which lines held the memory at the peak",
+    )
     parser.add_argument("--trace", metavar="FILE", help="record every allocation, for replay")
 
 
@@ -113,7 +119,7 @@ def _pool_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Check the pool's flags, and return those that were given as its keywords."""
     options = {}
     for option, parse in POOL_OPTIONS.items():
-        text = getattr(arguments, option)
+        text = getattr(arguments, option, None)
         if text is not None:
             value = parse(text, "--" + option.replace("_", "-"))
             options[option] = value if isinstance(value, bool) else text

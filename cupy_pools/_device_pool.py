@@ -1,5 +1,6 @@
 """The pool for GPU memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -9,7 +10,7 @@ from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
 from cupy_pools._options import cupys_limit, explains_keywords
-from cupy_pools._pool import Pool
+from cupy_pools._pool import Pool, parse_dtype, parse_shape
 from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
 
@@ -40,6 +41,7 @@ class MemoryPool(Pool, CupyFront):
         max_idle: The most idle memory to keep. "auto" keeps the pool under twice the live
             peak for as long as releasing is harmless; None releases only under pressure.
         protect_graphs: Whether memory that a CUDA graph uses is kept for that graph.
+        sites: Whether reports and errors show which lines held the memory.
     """
 
     _kind = "device"
@@ -55,6 +57,7 @@ class MemoryPool(Pool, CupyFront):
         growth: SizeLike | None = None,
         max_idle: SizeLike | None = "auto",
         protect_graphs: bool = True,
+        sites: bool = False,
     ) -> None:
         if allocator is not None and not callable(allocator):
             raise TypeError(
@@ -73,7 +76,7 @@ class MemoryPool(Pool, CupyFront):
         self._flushes: list[Callable[[], object]] = []
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
-        super().__init__(limit, reserve, growth, max_idle)
+        super().__init__(limit, reserve, growth, max_idle, sites)
 
     def _connect(self) -> Streams:
         if self._driver is not None:
@@ -84,6 +87,11 @@ class MemoryPool(Pool, CupyFront):
 
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
         return DeviceSource(streams.driver, device, self._allocator, self._flushes)
+
+    def _empty(self, shape: Any, dtype: Any) -> Any:
+        lengths, element = parse_shape(shape), parse_dtype(dtype)
+        pointer = self.malloc(math.prod(lengths) * element.itemsize)
+        return import_cupy().ndarray(lengths, element, pointer)
 
     def _default_limit(self) -> Size:
         return cupys_limit()

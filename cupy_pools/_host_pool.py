@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, cast
 
@@ -20,7 +19,7 @@ from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
 from cupy_pools._pages import HugePages, NumaNode, Pages
 from cupy_pools._placement import Placement, placement_of
-from cupy_pools._pool import Pool, parse_limit
+from cupy_pools._pool import Pool, parse_dtype, parse_limit, parse_shape
 from cupy_pools._sizes import SizeLike
 
 
@@ -35,10 +34,11 @@ class HostPoolBase(Pool, HostFront):
         reserve: SizeLike,
         growth: SizeLike | None,
         max_idle: SizeLike | None,
+        sites: bool,
         pages: Pages,
     ) -> None:
         self._pages = pages
-        super().__init__(limit, reserve, growth, max_idle)
+        super().__init__(limit, reserve, growth, max_idle, sites)
 
     def set_limit(
         self, size: SizeLike | float | None = None, fraction: float | None = None
@@ -80,12 +80,11 @@ class HostPoolBase(Pool, HostFront):
         self, shape: SupportsIndex | Sequence[SupportsIndex], dtype: DTypeLike = float
     ) -> NDArray[Any]:
         """Return an uninitialised array, whose memory returns when its last view dies."""
-        element = np.dtype(dtype)
-        if element.hasobject:
-            raise TypeError(f"dtype={element} holds objects: expected a plain data type")
-        lengths = _parse_shape(shape)
+        element, lengths = parse_dtype(dtype), parse_shape(shape)
         buffer: Any = self.malloc(math.prod(lengths) * element.itemsize)
         return np.ndarray(lengths, element, buffer)
+
+    _empty = empty
 
 
 class HostMemoryPool(HostPoolBase):
@@ -98,6 +97,7 @@ class HostMemoryPool(HostPoolBase):
             "interleave" or None.
         huge_pages: "auto" for transparent ones, "2MiB" or "1GiB" for reserved ones, or False.
         strict: Whether a placement that is refused raises, rather than falling back.
+        sites: Whether reports and errors show which lines held the memory.
     """
 
     _kind = "host"
@@ -113,8 +113,10 @@ class HostMemoryPool(HostPoolBase):
         numa_node: NumaNode = "auto",
         huge_pages: HugePages = "auto",
         strict: bool = False,
+        sites: bool = False,
     ) -> None:
-        super().__init__(limit, reserve, growth, max_idle, Pages(numa_node, huge_pages, strict))
+        pages = Pages(numa_node, huge_pages, strict)
+        super().__init__(limit, reserve, growth, max_idle, sites, pages)
 
     def _connect(self) -> Streams:
         return Streams(None)
@@ -138,16 +140,6 @@ def extent_of(array: Any) -> tuple[int, int]:
     ]
     lowest = view.ctypes.data + sum(reach for reach in reaches if reach < 0)
     return lowest, sum(map(abs, reaches)) + view.itemsize
-
-
-def _parse_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        lengths = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"shape={shape!r} is not an integer or a sequence of them") from None
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"shape={shape!r} is negative: expected lengths of 0 or more")
-    return lengths
 
 
 _AnyHostPool = TypeVar("_AnyHostPool", bound=HostPoolBase)

@@ -108,7 +108,7 @@ def install(
     Args:
         device: The pool to install. None keeps the one that is installed, or makes one
             from the `CUPY_POOLS_*` variables. False leaves CuPy's allocator as it is.
-        pinned: The same for pinned memory, on which the variables have no effect.
+        pinned: The same for pinned memory, to which only `CUPY_POOLS_SITES` applies.
         report: Where the report goes at exit: False for nowhere, or a path (JSON if it
             ends in .json). True follows `CUPY_POOLS_REPORT`, by default standard error.
     """
@@ -127,7 +127,7 @@ def install(
     if device is None:
         device = installed_pool() or MemoryPool(**options)
     if pinned is None:
-        pinned = installed_pinned_pool() or PinnedMemoryPool()
+        pinned = installed_pinned_pool() or PinnedMemoryPool(sites=options.get("sites", False))
     return Installation(device or None, pinned or None, destination)
 
 

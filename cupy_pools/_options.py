@@ -64,6 +64,7 @@ POOL_OPTIONS: dict[str, Callable[[str, str], object]] = {
     "growth": parse_growth,
     "max_idle": parse_max_idle,
     "protect_graphs": parse_switch,
+    "sites": parse_switch,
 }
 
 

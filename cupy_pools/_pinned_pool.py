@@ -36,6 +36,7 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         strict: Whether a placement that is refused raises, rather than falling back.
         pin_with: "cudaHostRegister", on pages that the pool maps, or "cudaHostAlloc".
         flags: The flags of that call. Default: portable.
+        sites: Whether reports and errors show which lines held the memory.
     """
 
     _kind = "pinned"
@@ -55,6 +56,7 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         strict: bool = False,
         pin_with: Literal["cudaHostRegister", "cudaHostAlloc"] = "cudaHostRegister",
         flags: int = PORTABLE,
+        sites: bool = False,
     ) -> None:
         self._flags = _parse_flags(pin_with, flags)
         self._registers = pin_with == "cudaHostRegister"
@@ -66,7 +68,8 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         # Flushing any pinned pool of CuPy's drops the buffers of finished uploads.
         self._drop_finished_uploads = cupy.cuda.PinnedMemoryPool().free_all_blocks
         self._flushes: list[Callable[[], object]] = []
-        super().__init__(limit, reserve, growth, max_idle, Pages(numa_node, huge_pages, strict))
+        pages = Pages(numa_node, huge_pages, strict)
+        super().__init__(limit, reserve, growth, max_idle, sites, pages)
 
     def _connect(self) -> Streams:
         if self._driver is not None:

@@ -1,21 +1,29 @@
 """What every public pool has: CuPy's pool methods, statistics and self-checks."""
 
+import functools
 import itertools
 import math
 import numbers
+import operator
+import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from cupy_pools._company import Company, has_launcher
+from cupy_pools._holdings import warn_of_raw_pointers
 from cupy_pools._native import audit
 from cupy_pools._native.counters import read_counters
 from cupy_pools._native.front import Front
+from cupy_pools._native.ledger import Ledger
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.snapshots import live_blocks
 from cupy_pools._native.streams import Streams
+from cupy_pools._native.tallies import Tallies
 from cupy_pools._observer import Observer
 from cupy_pools._options import parse_growth, parse_max_idle
 from cupy_pools._sizes import Size, SizeLike, parse_size
@@ -41,6 +49,7 @@ class Pool(Front):
     _kind: ClassVar[str]
     _engine: ClassVar[type[DevicePool]] = DevicePool
     _protect_graphs = False
+    _reports_raw_pointers = True
 
     def __init__(
         self,
@@ -48,7 +57,11 @@ class Pool(Front):
         reserve: SizeLike,
         growth: SizeLike | None,
         max_idle: SizeLike | None,
+        sites: bool,
     ) -> None:
+        if sites not in (True, False):
+            raise TypeError(f"sites={sites!r} is not True or False")
+        self._tallies = Tallies(sites)
         self._limit = None if limit is None else parse_size(limit, "limit")
         self._reserve = parse_size(reserve, "reserve")
         self._growth = Size() if growth is None else parse_growth(growth, "growth")
@@ -61,6 +74,9 @@ class Pool(Front):
         _living[next(_serial_numbers)] = self
 
     def _make_source(self, streams: Streams, device: int) -> Source:
+        raise NotImplementedError
+
+    def _empty(self, shape: Any, dtype: Any) -> Any:
         raise NotImplementedError
 
     def _default_limit(self) -> Size:
@@ -78,7 +94,11 @@ class Pool(Front):
                 self._company,
                 self._callbacks,
             )
-            pool = self._engine(streams, device, supply, self._protect_graphs, self._observers)
+            warn = functools.partial(warn_of_raw_pointers, self._kind, os.getpid())
+            ledger = Ledger(self._tallies, warn if self._reports_raw_pointers else None)
+            pool = self._engine(
+                streams, device, supply, self._protect_graphs, self._observers, ledger
+            )
             limit = self._default_limit() if self._limit is None else self._limit
             pool.heap.limit = limit.resolve(source.capacity)
             self._pools.setdefault(device, pool)
@@ -207,6 +227,23 @@ class Pool(Front):
         """Verify every list, table and counter on every device; RuntimeError if wrong."""
         for pool in self._used_pools().values():
             audit.check(pool)
+
+
+def parse_dtype(dtype: Any) -> np.dtype[Any]:
+    element: np.dtype[Any] = np.dtype(dtype)
+    if element.hasobject:
+        raise TypeError(f"dtype={element} holds objects: expected a plain data type")
+    return element
+
+
+def parse_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
+    except TypeError:
+        raise TypeError(f"shape={shape!r} is not an integer or a sequence of them") from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape={shape!r} is negative: expected lengths of 0 or more")
+    return lengths
 
 
 def parse_limit(size: object, fraction: object) -> Size:

@@ -8,7 +8,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from cupy_pools._holdings import Holding, amount, describe, from_rows, plural
 from cupy_pools._host_pool import HostPoolBase
+from cupy_pools._phases import Phase, describe_phases
 from cupy_pools._placement import Placement
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._sizes import format_size
@@ -25,15 +27,28 @@ class Section:
     kind: str
     installed: bool
     stats: Stats
+    raw_bytes: int
+    raw_blocks: int
+    phases: Sequence[Phase]
+    sites: Sequence[Holding] | None  # at the peak
     placement: Placement | None = None
     fallbacks: Sequence[str] = ()
 
     @classmethod
     def of(cls, pool: Pool, device: int, installed: bool) -> "Section":
         stats = pool.stats(device)
+        engines = pool._used_pools()
+        ledger = engines[device].ledger
+        raw = (ledger.raw_bytes, ledger.raw_blocks) if pool._reports_raw_pointers else (0, 0)
+        # A scope spans the pool's devices, so the first one that is reported has the phases.
+        is_first = not any(engines[other].allocations for other in engines if other < device)
+        phases = [Phase(*row) for row in pool._tallies.totals()] if is_first else []
+        sites = from_rows(ledger.sites.holdings(True)) if pool._tallies.keeps_sites else None
         if isinstance(pool, HostPoolBase):
-            return cls(pool._kind, installed, stats, *pool._whole_placement())
-        return cls(pool._kind, installed, stats)
+            return cls(
+                pool._kind, installed, stats, *raw, phases, sites, *pool._whole_placement()
+            )
+        return cls(pool._kind, installed, stats, *raw, phases, sites)
 
     def as_dict(self) -> dict[str, Any]:
         entry = {
@@ -41,7 +56,20 @@ class Section:
             "installed": self.installed,
             **dataclasses.asdict(self.stats),
             "cache_hit_rate": self.stats.cache_hit_rate,
+            "raw_bytes": self.raw_bytes,
+            "raw_blocks": self.raw_blocks,
+            "phases": [dataclasses.asdict(phase) for phase in self.phases],
         }
+        if self.sites is not None:
+            entry["sites"] = [
+                {
+                    "file": site.file,
+                    "line": site.line,
+                    "nbytes": site.nbytes,
+                    "count": site.count,
+                }
+                for site in self.sites
+            ]
         if self.placement is not None:
             entry["placement"] = dataclasses.asdict(self.placement)
             entry["fallbacks"] = list(self.fallbacks)
@@ -54,6 +82,12 @@ class Section:
         if self.placement is not None and self.placement.nbytes:
             rows.append(("placement", str(self.placement)))
         rows += [("fallback", text) for text in self.fallbacks]
+        if self.raw_blocks:
+            rows.append(
+                ("raw pointers", f"{amount(self.raw_bytes, self.raw_blocks)} not deallocated")
+            )
+        rows += _labelled("phases", describe_phases(self.phases))
+        rows += _labelled("at the peak", describe(self.sites or ()))
         return [
             f"cupy_pools report: {place} memory{aside}",
             *(f"  {label:<14}{text}" for label, text in rows),
@@ -106,6 +140,10 @@ class Report:
         return "\n".join(lines) + "\n"
 
 
+def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, line) for index, line in enumerate(lines)]
+
+
 def _rows(stats: Stats) -> list[tuple[str, str]]:
     size = format_size
     limit = f", limit {size(stats.limit_bytes)}" if stats.limit_bytes else ""
@@ -116,9 +154,9 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
         ),
         (
             "pool size",
-            f"{size(stats.reserved_bytes)} in {_count(stats.segments, 'segment')}{limit}",
+            f"{size(stats.reserved_bytes)} in {plural(stats.segments, 'segment')}{limit}",
         ),
-        ("live", f"{size(stats.live_bytes)} in {_count(stats.live_blocks, 'block')}"),
+        ("live", f"{size(stats.live_bytes)} in {plural(stats.live_blocks, 'block')}"),
         ("free", f"{size(stats.free_bytes)}, largest block {size(stats.largest_free_bytes)}"),
     ]
     if stats.slack_bytes:
@@ -128,10 +166,10 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
     if stats.graph_bytes:
         rows.append(("CUDA graphs", f"{size(stats.graph_bytes)} held"))
     calls = [
-        _count(stats.driver_allocations, "allocation"),
-        _count(stats.driver_releases, "release"),
-        *([_count(stats.events, "event")] if stats.events else []),
-        *([_count(stats.barriers, "barrier")] if stats.barriers else []),
+        plural(stats.driver_allocations, "allocation"),
+        plural(stats.driver_releases, "release"),
+        *([plural(stats.events, "event")] if stats.events else []),
+        *([plural(stats.barriers, "barrier")] if stats.barriers else []),
     ]
     # Rounded down, so that 100% means no miss at all.
     hit_rate = stats.cache_hits * 1000 // stats.allocations / 10
@@ -147,10 +185,6 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
         (
             "slabs",
             f"{size(stats.slab_used_bytes)} used of {size(stats.slab_bytes)} "
-            f"in {_count(stats.slabs, 'slab')}",
+            f"in {plural(stats.slabs, 'slab')}",
         ),
     ]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cupy_pools._holdings import Holding, describe, from_rows, listing
 from cupy_pools._native.counters import read_counters
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.segments import idle_bytes
@@ -22,6 +23,8 @@ class Shortage:
     others: int
     total: int
     has_reserve: bool
+    sites_now: list[Holding]
+    sites_at_peak: list[Holding]
 
     @classmethod
     def measure(cls, pool: DevicePool, source: Source, requested: int) -> "Shortage":
@@ -29,6 +32,7 @@ class Shortage:
         driver_free = min(source.free_memory(), total)
         idle = idle_bytes(pool.heap)
         counters = read_counters(pool)
+        sites = pool.ledger.sites if pool.ledger.tallies.keeps_sites else None
         return cls(
             requested=requested,
             live=counters["live_bytes"],
@@ -41,6 +45,8 @@ class Shortage:
             others=max(total - driver_free - counters["reserved_bytes"], 0),
             total=total,
             has_reserve=pool.heap.reserve_bytes > 0,
+            sites_now=from_rows(sites.holdings(False) if sites else ()),
+            sites_at_peak=from_rows(sites.holdings(True) if sites else ()),
         )
 
     def explain(self, free_label: str) -> str:
@@ -55,9 +61,14 @@ class Shortage:
             free_label: format_size(self.driver_free),
             "held by others": format_size(self.others),
         }
-        return (
-            ", ".join(" ".join(figure) for figure in figures.items()) + f".\n{self._advice()}"
-        )
+        summary = ", ".join(" ".join(figure) for figure in figures.items()) + "."
+        return "\n".join([summary, *self._sites(), self._advice()])
+
+    def _sites(self) -> list[str]:
+        lists = {"Live now:": self.sites_now, "Live at the peak:": self.sites_at_peak}
+        if self.sites_now == self.sites_at_peak:
+            lists = {"Live now, which is the peak:": self.sites_now}
+        return [listing(heading, describe(sites)) for heading, sites in lists.items() if sites]
 
     def _advice(self) -> str:
         needed, obtainable = self.live + self.requested, self.total - self.others

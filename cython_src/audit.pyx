@@ -4,8 +4,10 @@ import gc
 
 from .addresses cimport table_get
 from .blocks cimport bin_of
+from .entries cimport Entry, entry_for
 from .heap cimport Heap, Lane
 from .holds cimport Claim, Fence, Graph, Holds
+from .ledger cimport Ledger
 from .nodes cimport (
     ALIGNMENT,
     BINS_PER_LEVEL,
@@ -32,6 +34,7 @@ from .nodes cimport (
 )
 from .pool cimport DevicePool
 from .segments cimport Segment
+from .sites cimport Site
 from .slabs cimport class_of
 
 
@@ -285,6 +288,28 @@ cdef class Audit:
         return 0
 
 
+cdef int check_ledger(Ledger ledger) except -1:
+    cdef size_t index, count = 0, total = 0
+    cdef Entry* entry
+    cdef Site site
+    held = {site: [0, 0] for site in ledger.sites.by_line.values()}
+    for index in range(ledger.entries.capacity):
+        entry = &ledger.entries.slots[index]
+        if entry.block != NULL:
+            require(entry.block.state == IN_USE, "a block in the ledger is not in use")
+            require(entry_for(&ledger.entries, entry.block) == entry, "a ledger entry")
+            count += 1
+            if entry.site != NULL:
+                held[<Site>entry.site][0] += entry.block.size
+                held[<Site>entry.site][1] += 1
+                total += entry.block.size
+    require(count == ledger.entries.count, "the ledger's count")
+    require(total == ledger.sites.live_bytes, "the bytes of all sites")
+    for site, found in held.items():
+        require(found == [site.live_bytes, site.live_blocks], "what a site holds")
+    return 0
+
+
 def check(DevicePool pool not None):
     cdef Audit audit
     collecting = gc.isenabled()
@@ -296,6 +321,7 @@ def check(DevicePool pool not None):
             audit.arena(<Arena*><size_t>arena)
         require(audit.free_blocks == audit.engine.free_blocks, "the free block count")
         audit.live(pool)
+        check_ledger(pool.ledger)
         audit.parked(pool.holds)
         require(not audit.listed, "a block is on no list")
         audit.slabs()
@@ -312,5 +338,6 @@ def bookkeeping_bytes(DevicePool pool not None):
         engine.chunk_count * NODES_PER_CHUNK * sizeof(Block)
         + engine.slabs * sizeof(Slab)
         + pool.raw_blocks.capacity * sizeof(Block*)
+        + pool.ledger.entries.capacity * sizeof(Entry)
         + (len(pool.heap.lanes) + 1) * sizeof(Arena)
     )

@@ -3,13 +3,14 @@
 cimport cython
 
 from .front cimport Front, byte_count, current_pool, round_up
-from .pool cimport is_abandoned
+from .pool cimport forget, is_abandoned
 from .segments cimport memory_at
 from .streams cimport has_hooks
 
 
 cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1:
     if is_abandoned(pool):
+        forget(pool, block)
         return 0
     if has_hooks(pool.streams):
         return drop_with_hooks(pool, block, handle_id)

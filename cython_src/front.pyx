@@ -5,7 +5,25 @@ A subclass supplies `_connect()`, `_open(streams, device)` and `_parse_request(s
 
 import operator
 
+cimport cython
+
+from .nodes cimport Block
+from .pool cimport give_up
 from .streams cimport is_inherited
+
+
+@cython.final
+@cython.no_gc
+cdef class Loan:
+    """A raw address that `deallocate` does not know, so that nobody can free it twice."""
+
+    cdef DevicePool pool
+    cdef Block* block
+    cdef readonly size_t ptr
+
+    def __dealloc__(self):
+        if self.block != NULL:
+            give_up(self.pool, self.block)
 
 
 cdef class Front:
@@ -44,6 +62,15 @@ cdef class Front:
             for pool in list(self._pools.values())
             if not is_inherited(pool.streams)
         }
+
+    def _lend(self, nbytes):
+        cdef size_t size = round_up(byte_count(self, nbytes))
+        cdef Loan loan = Loan()
+        if size:
+            loan.pool = current_pool(self)
+            loan.block = loan.pool.allocate(size)
+            loan.ptr = loan.block.address
+        return loan
 
     def allocate(self, nbytes):
         """allocate(nbytes) -> int

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdint cimport uintptr_t
 
 from .front cimport byte_count, round_up
-from .pool cimport is_abandoned
+from .pool cimport give_up
 from .streams cimport Streams, is_inherited
 
 
@@ -41,8 +41,8 @@ cdef inline int release(HostBuffer buffer) except -1:
     cdef Block* block = buffer.block
     buffer.block = NULL
     buffer.ptr = buffer.size = 0
-    if block != NULL and not is_abandoned(buffer.pool):
-        buffer.pool.free(block)
+    if block != NULL:
+        give_up(buffer.pool, block)
     return 0
 
 

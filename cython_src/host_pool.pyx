@@ -12,10 +12,10 @@ import mmap
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from .addresses cimport table_pop
 from .heap cimport Lane
+from .ledger cimport Ledger
 from .nodes cimport Block
-from .pool cimport DevicePool, count_allocation, is_abandoned, is_watched
+from .pool cimport DevicePool, count_allocation, forget, give_up, is_watched, noted
 from .request cimport Request
 from .streams cimport LEGACY, Streams, StreamState, ThreadState, is_capturing
 
@@ -38,7 +38,13 @@ cdef class HostPool(DevicePool):
     cdef set active_devices
 
     def __cinit__(
-        self, Streams streams, int device, supply, bint protect_graphs, list observers
+        self,
+        Streams streams,
+        int device,
+        supply,
+        bint protect_graphs,
+        list observers,
+        Ledger ledger,
     ):
         self.is_pinned = streams.driver is not None
         self.follows_gpu = supply.source.follows_gpu
@@ -115,7 +121,7 @@ cdef class HostPool(DevicePool):
         if block == NULL:
             return self.allocate_with_care(size)
         count_allocation(self, self.heap.engine.steps)
-        return block
+        return noted(self, block)
 
     cdef Block* allocate_with_care(self, size_t size) except NULL:
         cdef list graphs = []
@@ -132,6 +138,7 @@ cdef class HostPool(DevicePool):
         return self.allocate_from(self.lane_for(size, True), size, graphs)
 
     cdef int free(self, Block* block) except -1:
+        forget(self, block)
         if block.marked or not self.is_routine():
             return self.free_with_care(block)
         self.heap.retire(block)
@@ -139,18 +146,16 @@ cdef class HostPool(DevicePool):
         return 0
 
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1:
-        cdef Block* block = table_pop(&self.raw_blocks, address)
+        cdef Block* block = self.pop_raw(address, from_numpy)
         if block == NULL:
             return False
-        if is_abandoned(self):
-            return True
         try:
             # CuPy uploads from temporaries of its own, which are safe only when pageable.
             if from_numpy and self.is_pinned:
                 self.marks.setdefault(block.address, [])
                 block.marked = True
         finally:
-            self.free(block)
+            give_up(self, block)
         return True
 
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block):

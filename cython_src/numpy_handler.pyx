@@ -55,7 +55,7 @@ cdef struct Pending:
 cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
-        return pool.allocate_raw(round_up(max(size, <size_t>1)))
+        return pool.allocate_listed(round_up(max(size, <size_t>1)))
     except KeyboardInterrupt:
         PyErr_SetInterrupt()
     except Exception as error:

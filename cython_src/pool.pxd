@@ -4,6 +4,7 @@ from libc.stdint cimport uintptr_t
 from .addresses cimport AddressTable
 from .heap cimport Heap, Lane
 from .holds cimport Holds
+from .ledger cimport Ledger
 from .nodes cimport Block
 from .streams cimport Streams, StreamState, ThreadState, is_inherited
 
@@ -14,6 +15,7 @@ cdef class DevicePool:
     cdef readonly Holds holds
     cdef readonly object supply
     cdef readonly Streams streams
+    cdef readonly Ledger ledger
     cdef bint protect_graphs
     cdef bint is_pinned
     cdef StreamState first_stream
@@ -37,6 +39,7 @@ cdef class DevicePool:
     cdef Lane choose_lane(self, ThreadState thread, StreamState stream)
     cdef list graphs_begun_by(self, ThreadState thread)
     cdef Block* refill(self, Lane lane, size_t size) except NULL
+    cdef Block* note(self, Block* block) except NULL
     cdef int announce(self, Block* block, Lane lane) except -1
     cdef int free(self, Block* block) except -1
     cdef int free_with_care(self, Block* block) except -1
@@ -44,7 +47,9 @@ cdef class DevicePool:
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)
     cdef int mark(self, Block* block, user) except -1
     cdef int record_stream(self, Block* block, stream) except -1
+    cdef Block* allocate_listed(self, size_t size) except NULL
     cdef Block* allocate_raw(self, size_t size) except NULL
+    cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1
     cdef unsigned int wait_for_release(self) except 0
     cpdef size_t free_bytes(self) except? 0
@@ -58,6 +63,24 @@ cdef inline bint is_abandoned(DevicePool pool) noexcept:
 cdef inline bint is_watched(DevicePool pool) noexcept:
     """Whether this call is of interest to an observer, or to the review of idle memory."""
     return len(pool.observers) or pool.allocations >= pool.next_review
+
+
+cdef inline Block* noted(DevicePool pool, Block* block) except NULL:
+    """Enter a new block in the ledger, if a scope is open or sites are kept."""
+    return pool.note(block) if pool.ledger.tallies.is_on else block
+
+
+cdef inline void forget(DevicePool pool, Block* block) noexcept:
+    if pool.ledger.entries.count:
+        pool.ledger.forget(block)
+
+
+cdef inline int give_up(DevicePool pool, Block* block) except -1:
+    """Free a block, or only strike it from the ledger if the pool is abandoned."""
+    if is_abandoned(pool):
+        forget(pool, block)
+        return 0
+    return pool.free(block)
 
 
 cdef inline void count_allocation(DevicePool pool, size_t steps) noexcept:

@@ -7,6 +7,7 @@ from libc.stdint cimport SIZE_MAX, UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
 from .holds cimport Fence, Graph
+from .ledger cimport count_raw
 from .request cimport Request
 from .segments cimport idle_segments, release
 from .streams cimport EXTERNAL, LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
@@ -73,8 +74,15 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
 
 cdef class DevicePool:
     def __cinit__(
-        self, Streams streams, int device, supply, bint protect_graphs, list observers
+        self,
+        Streams streams,
+        int device,
+        supply,
+        bint protect_graphs,
+        list observers,
+        Ledger ledger not None,
     ):
+        self.ledger = ledger
         self.observers = observers
         self.next_review = SIZE_MAX
         self.earlier_sightings = streams.capture_sightings
@@ -96,7 +104,7 @@ cdef class DevicePool:
         if block == NULL:
             return self.allocate_with_care(size)
         count_allocation(self, self.heap.engine.steps)
-        return block
+        return noted(self, block)
 
     cdef Block* allocate_with_care(self, size_t size) except NULL:
         cdef ThreadState thread = self.streams.thread()
@@ -115,6 +123,7 @@ cdef class DevicePool:
             block = self.refill(lane, size)
         else:
             count_allocation(self, self.heap.engine.steps)
+        noted(self, block)
         for graph in graphs:
             self.mark(block, graph)
         self.announce(block, lane)
@@ -188,6 +197,15 @@ cdef class DevicePool:
         count_allocation(self, request.steps)
         return request.block
 
+    cdef Block* note(self, Block* block) except NULL:
+        try:
+            self.ledger.note(block)
+        except BaseException:
+            self.heap.retire(block)
+            self.heap.put_back(block)
+            raise
+        return block
+
     cdef int announce(self, Block* block, Lane lane) except -1:
         if not is_watched(self):
             return 0
@@ -205,6 +223,7 @@ cdef class DevicePool:
         """Take a block back. Never waits, records an event or releases a segment."""
         cdef bint routine = False
         prefetch_neighbours(block)
+        forget(self, block)
         try:
             routine = routine_lane(self) == block.arena.owner and not block.marked
         finally:
@@ -305,18 +324,30 @@ cdef class DevicePool:
                     self.mark(block, graph)
         return 0
 
-    cdef Block* allocate_raw(self, size_t size) except NULL:
+    cdef Block* allocate_listed(self, size_t size) except NULL:
+        """Allocate a block that `free_raw` finds by its address."""
         cdef Block* block = self.allocate(size)
         if not table_add(&self.raw_blocks, block):
             self.free(block)
             raise MemoryError("no host memory is left for the pool's own books")
         return block
 
+    cdef Block* allocate_raw(self, size_t size) except NULL:
+        cdef Block* block = self.allocate_listed(size)
+        count_raw(self.ledger, block, 1)
+        return block
+
+    cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept:
+        cdef Block* block = table_pop(&self.raw_blocks, address)
+        if block != NULL and not from_numpy:
+            count_raw(self.ledger, block, -1)
+        return block
+
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1:
         """Return whether the address was a live raw allocation of this pool."""
-        cdef Block* block = table_pop(&self.raw_blocks, address)
-        if block != NULL and not is_abandoned(self):
-            self.free(block)
+        cdef Block* block = self.pop_raw(address, from_numpy)
+        if block != NULL:
+            give_up(self, block)
         return block != NULL
 
     def poll(self):
@@ -407,3 +438,4 @@ cdef class DevicePool:
         self.earlier_peak = max(self.earlier_peak, self.peak_live_bytes)
         self.peak_live_bytes = self.heap.live_bytes
         self.heap.peak_reserved_bytes = self.heap.reserved_bytes
+        self.ledger.sites.reset_peak()

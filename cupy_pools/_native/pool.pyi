@@ -2,6 +2,7 @@ from typing import Any
 
 from cupy_pools._native.heap import Heap
 from cupy_pools._native.holds import Holds
+from cupy_pools._native.ledger import Ledger
 from cupy_pools._native.segments import Segment
 from cupy_pools._native.streams import Streams
 from cupy_pools._observer import Observer
@@ -13,6 +14,7 @@ class DevicePool:
     holds: Holds
     supply: Supply
     streams: Streams
+    ledger: Ledger
     allocations: int
     next_review: int
     def __new__(
@@ -22,6 +24,7 @@ class DevicePool:
         supply: Supply,
         protect_graphs: bool,
         observers: list[Observer],
+        ledger: Ledger,
     ) -> DevicePool: ...
     def poll(self) -> None: ...
     def share(self) -> None: ...

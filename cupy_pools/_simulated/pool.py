@@ -14,6 +14,7 @@ class _Source(DeviceSource):
 
 class RawPool(Pool):
     _kind = "device"
+    _reports_raw_pointers = False  # a replay ends with whatever the job left live
 
     def __init__(
         self,
@@ -24,10 +25,11 @@ class RawPool(Pool):
         growth: SizeLike | None = None,
         max_idle: SizeLike | None = "auto",
         protect_graphs: bool = True,
+        sites: bool = False,
     ) -> None:
         self._driver = driver
         self._protect_graphs = protect_graphs
-        super().__init__(limit, reserve, growth, max_idle)
+        super().__init__(limit, reserve, growth, max_idle, sites)
 
     def _connect(self) -> Streams:
         return self._driver.streams

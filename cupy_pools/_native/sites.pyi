@@ -1,0 +1,6 @@
+from typing import final
+
+@final
+class Sites:
+    def holdings(self, at_peak: bool) -> list[tuple[str, int, int, int]]: ...
+    def reset_peak(self) -> None: ...
