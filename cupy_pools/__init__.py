@@ -16,6 +16,7 @@ if _find_spec("cupy_pools._native.pool") is None:
         "run `pip install .` in its checkout"
     )
 
+from cupy_pools._c_interface import get_include
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
 from cupy_pools._install import install, report, uninstall
@@ -33,6 +34,7 @@ __all__ = [
     "PinnedMemoryPool",
     "SharedBuffer",
     "copy_batch",
+    "get_include",
     "install",
     "numpy_allocator",
     "plot",

@@ -18,10 +18,18 @@ class CudaDriver:
     """Implements `Driver`. What frees call is compiled code, with no Python in between."""
 
     stream_type: type = cupy.cuda.Stream
+    null = cupy.cuda.Stream.null
+    ptds = cupy.cuda.Stream.ptds
     granularity = 2 << 20
     device_count = staticmethod(runtime.getDeviceCount)
     current_device = staticmethod(runtime.getDevice)
+    push_device = staticmethod(libcuda.push_device)
+    pop_device = staticmethod(libcuda.pop_device)
     current_stream = staticmethod(cupy.cuda.get_current_stream)
+    # CuPy 14 added the first, and warns of the second.
+    wrap_stream = staticmethod(
+        getattr(cupy.cuda.Stream, "from_external", None) or cupy.cuda.ExternalStream
+    )
     stream_table = staticmethod(find_stream_table)
     memory_hooks = staticmethod(memory_hook.get_memory_hooks)
     is_capturing = staticmethod(libcuda.is_capturing)
@@ -30,6 +38,10 @@ class CudaDriver:
     swap_capture_mode = staticmethod(libcuda.swap_capture_mode)
     stream_id = staticmethod(libcuda.stream_id)
     pci_bus_id = staticmethod(runtime.deviceGetPCIBusId)
+    allocation_base = staticmethod(libcuda.allocation_base)
+    ipc_handle = staticmethod(runtime.ipcGetMemHandle)
+    ipc_open = staticmethod(runtime.ipcOpenMemHandle)
+    ipc_close = staticmethod(runtime.ipcCloseMemHandle)
     host_register = staticmethod(runtime.hostRegister)
     host_unregister = staticmethod(runtime.hostUnregister)
     host_alloc = staticmethod(runtime.hostAlloc)

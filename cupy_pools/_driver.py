@@ -38,6 +38,9 @@ class Driver(Protocol):
     streams: Streams
     stream_type: type
     """Objects of this type own their stream, unless they wrap a foreign one."""
+    null: Any
+    ptds: Any
+    """The objects for handle 0 and for the per-thread default stream."""
     null_is_per_thread: bool
     """Whether work goes to the thread's own stream while handle 0 is current."""
     granularity: int
@@ -47,6 +50,12 @@ class Driver(Protocol):
 
     def device_count(self) -> int: ...
     def current_device(self) -> int: ...
+    def push_device(self, device: int) -> None:
+        """Make a device current until `pop_device`. In frees."""
+
+    def pop_device(self) -> None:
+        """Go back, and make no context where the thread had none. In frees."""
+
     def ensure_context(self) -> None: ...
     def total_memory(self) -> int: ...
     def free_memory(self) -> int: ...
@@ -60,6 +69,14 @@ class Driver(Protocol):
         """Return the devices on which this process has a context."""
 
     def pci_bus_id(self, device: int) -> str: ...
+    def allocation_base(self, address: int) -> int: ...
+    def ipc_handle(self, base: int) -> bytes: ...
+    def ipc_open(self, handle: bytes) -> int:
+        """Map another process's allocation on the current device, and return its base."""
+
+    def ipc_close(self, base: int) -> None:
+        """Does not wait for the work that uses the mapping."""
+
     def host_register(self, address: int, nbytes: int, flags: int) -> None: ...
     def host_unregister(self, address: int) -> None: ...
     def host_alloc(self, nbytes: int, flags: int) -> int: ...
@@ -69,6 +86,9 @@ class Driver(Protocol):
 
     def current_stream(self, device: int) -> Any:
         """Return an object with `ptr` and `device_id`. In frees."""
+
+    def wrap_stream(self, handle: int) -> Any:
+        """Return a new object for a stream that someone else owns. In frees."""
 
     def stream_table(self, device: int, count: int) -> list[Any] | None:
         """Return a list that always holds this thread's current streams, if there is one."""

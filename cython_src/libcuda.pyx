@@ -38,6 +38,10 @@ cdef struct Functions:
     int (*get_context)(void**) noexcept nogil
     int (*context_device)(int*) noexcept nogil
     int (*context_state)(int, unsigned*, int*) noexcept nogil
+    int (*retain_context)(void**, int) noexcept nogil
+    int (*push_context)(void*) noexcept nogil
+    int (*pop_context)(void**) noexcept nogil
+    int (*address_range)(uint64_t*, size_t*, uint64_t) noexcept nogil
     int (*bus_id)(char*, int, int) noexcept nogil
     int (*is_capturing)(void*, int*) noexcept nogil
     int (*capture_info)(void*, int*, uint64_t*, void**, void*, void*) noexcept nogil
@@ -50,6 +54,7 @@ cdef struct Functions:
 
 cdef Functions cu
 cdef int context_pid = 0  # the process in which a context has been seen
+cdef dict primary_contexts = {}  # retained for good, as the runtime's are
 
 
 cdef int bind(void* library, const char* name, void* function) except -1:
@@ -70,6 +75,10 @@ def load():
     bind(library, "cuCtxGetCurrent", &cu.get_context)
     bind(library, "cuCtxGetDevice", &cu.context_device)
     bind(library, "cuDevicePrimaryCtxGetState", &cu.context_state)
+    bind(library, "cuDevicePrimaryCtxRetain", &cu.retain_context)
+    bind(library, "cuCtxPushCurrent_v2", &cu.push_context)
+    bind(library, "cuCtxPopCurrent_v2", &cu.pop_context)
+    bind(library, "cuMemGetAddressRange_v2", &cu.address_range)
     bind(library, "cuDeviceGetPCIBusId", &cu.bus_id)
     bind(library, "cuStreamIsCapturing", &cu.is_capturing)
     bind(library, "cuStreamGetCaptureInfo_v2", &cu.capture_info)
@@ -120,6 +129,37 @@ def context_device(bint thorough=True):
         return -1
     context_pid = getpid()
     return device
+
+
+def push_device(int device):
+    """Make a device current until `pop_device`.
+
+    Going back with cudaSetDevice would give a thread that had no context one on GPU 0.
+    """
+    cdef void* context = <void*><intptr_t>primary_contexts.get(device, 0)
+    cdef int status
+    if context == NULL:
+        with nogil:
+            status = cu.retain_context(&context, device)
+        check(status, "cuDevicePrimaryCtxRetain")
+        primary_contexts[device] = <intptr_t>context
+    check(cu.push_context(context), "cuCtxPushCurrent")
+
+
+def pop_device():
+    cdef void* context = NULL
+    check(cu.pop_context(&context), "cuCtxPopCurrent")
+
+
+def allocation_base(uint64_t address):
+    """Return the start of the driver's allocation in which an address lies."""
+    cdef uint64_t base = 0
+    cdef size_t size = 0
+    cdef int status
+    with nogil:
+        status = cu.address_range(&base, &size, address)
+    check(status, "cuMemGetAddressRange")
+    return base
 
 
 def pci_bus_id(int device):

@@ -40,6 +40,7 @@ cdef class StreamState:
     cdef uint32_t settled_before  # no queued work touches what was dropped before this
     cdef object checkpoint  # an event that will raise that to `checkpoint_epoch`
     cdef uint32_t checkpoint_epoch
+    cdef object __weakref__
 
     cdef int bind(self, stream) except -1
     cdef living_wrapper(self)
@@ -73,6 +74,7 @@ cdef class Streams:
     cdef StreamState only_stream
     cdef dict legacy_streams
     cdef dict by_handle
+    cdef dict by_native_thread  # see `raw_streams`
     cdef object local
     cdef ThreadState recent_thread
     cdef DeviceGetter device_getter

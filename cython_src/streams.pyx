@@ -111,6 +111,7 @@ cdef class Streams:
         self.graph_holders = set()
         self.legacy_streams = {}
         self.by_handle = {}
+        self.by_native_thread = {}
         self.local = threading.local()
         self.recent_thread = ThreadState()  # no thread has its id, 0
         self.forks = &forks

@@ -16,11 +16,13 @@ from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
 from cupy_pools._simulated.pool import RawPool
+from cupy_pools._simulated.sharing import Sharing
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {
     *("malloc", "free", "barrier", "event_done", "stream_is_idle"),
     *("host_register", "host_unregister", "host_alloc", "free_host"),
+    *("ipc_handle", "ipc_open", "ipc_close"),
 }
 
 
@@ -55,7 +57,7 @@ class _ThreadState(threading.local):
         return table
 
 
-class SimulatedGpu:
+class SimulatedGpu(Sharing):
     """Implements `Driver`. Queued work completes only when a test says so.
 
     Attributes:
@@ -77,6 +79,7 @@ class SimulatedGpu:
         per_thread_default: bool = False,
         granularity: int = 512,
     ) -> None:
+        super().__init__()
         self.capacity = capacity
         self.granularity = granularity
         self.registered: dict[int, int] = {}
@@ -97,9 +100,9 @@ class SimulatedGpu:
         self.null_is_per_thread = per_thread_default
         self._default_stream = self.ptds if per_thread_default else self.null
         self._legacy = [Timeline(device, objects.LEGACY_HANDLE) for device in range(devices)]
+        self._per_thread: dict[int, dict[int, Timeline]] = {}
         self.all_timelines = list(self._legacy)
         self._known_to_host: Clock = {}
-        self._segment_numbers = itertools.count(1)
         self._active_devices = {0}
         self._pid = os.getpid()
         self.stream_type: type = type("Stream", (objects.Stream,), {})
@@ -157,7 +160,7 @@ class SimulatedGpu:
 
     def write(self, start: int, size: int) -> None:
         """Have the host overwrite its memory, which no queued copy may still be using."""
-        self.checker.check_unused(start, start + size, self._known_to_host, "overwritten")
+        self.check_unused(start, start + size, "overwritten")
 
     def fail(
         self, name: str, after: int = 0, error: type[BaseException] = SimulatedFault
@@ -189,11 +192,11 @@ class SimulatedGpu:
 
     def stream_stack(self, device: int) -> list[objects.ExternalStream]:
         stacks: dict[int, list[objects.ExternalStream]] = self.thread.table("stacks")
-        return stacks.setdefault(device, [])
+        return stacks.setdefault(device, [self._default_stream])
 
     def active_stream(self, device: int) -> objects.ExternalStream:
-        stack = self.stream_stack(device)
-        return stack[-1] if stack else self._default_stream
+        current: dict[int, objects.ExternalStream] = self.thread.table("current")
+        return current.get(device, self._default_stream)
 
     def _active_timeline(self) -> Timeline:
         stream = self.active_stream(self.thread.device)
@@ -203,10 +206,11 @@ class SimulatedGpu:
 
     def timeline(self, handle: int, device: int | None = None) -> Timeline:
         device = self.thread.device if device is None else device
-        if handle == objects.LEGACY_HANDLE:
+        if handle in (objects.LEGACY_HANDLE, objects.EXPLICIT_LEGACY_HANDLE):
             return self._legacy[device]
         if handle == objects.PER_THREAD_HANDLE:
-            own: dict[int, Timeline] = self.thread.table("timelines")
+            # Python forgets a native thread between its calls, but CUDA does not.
+            own = self._per_thread.setdefault(threading.get_native_id(), {})
             if device not in own:
                 self.all_timelines.append(own.setdefault(device, Timeline(device, handle)))
             return own[device]
@@ -248,6 +252,15 @@ class SimulatedGpu:
     def current_device(self) -> int:
         return self.thread.device
 
+    def push_device(self, device: int) -> None:
+        self.call("push_device")
+        self.thread.table("pushed").setdefault(None, []).append(self.thread.device)
+        self.thread.device = device
+        self._active_devices.add(device)
+
+    def pop_device(self) -> None:
+        self.thread.device = self.thread.table("pushed")[None].pop()
+
     def ensure_context(self) -> None:
         self.call("ensure_context")
         self.thread.has_context = True
@@ -265,7 +278,7 @@ class SimulatedGpu:
         device = self.thread.device
         if self.allocated[device] + self.footprint(nbytes) > self.capacity:
             raise MemoryError("the simulated device is full")
-        return Allocation(self, device, next(self._segment_numbers) << 40, nbytes)
+        return Allocation(self, device, self.new_address(), nbytes)
 
     def barrier(self, device: int) -> None:
         self.finish_device(device)
@@ -308,13 +321,19 @@ class SimulatedGpu:
     def _unpin(self, address: int) -> None:
         end = address + self.registered.pop(address)
         self.checker.check_release(address, end)
-        self.checker.check_unused(address, end, self._known_to_host, "unpinned")
+        self.check_unused(address, end, "unpinned")
+
+    def check_unused(self, start: int, end: int, fate: str) -> None:
+        self.checker.check_unused(start, end, self._known_to_host, fate)
 
     def memory_hooks(self) -> dict[str, Any]:
         return self.thread.table("hooks")
 
     def current_stream(self, device: int) -> objects.ExternalStream:
         return self.active_stream(device)
+
+    def wrap_stream(self, handle: int) -> objects.ExternalStream:
+        return objects.ExternalStream(self, int(handle))
 
     def stream_table(self, device: int, count: int) -> None:
         return None

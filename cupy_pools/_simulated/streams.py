@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from cupy_pools._simulated.device import SimulatedGpu
 
 GLOBAL_MODE, THREAD_LOCAL_MODE, RELAXED_MODE = range(3)
-LEGACY_HANDLE, PER_THREAD_HANDLE = 0, 2
+LEGACY_HANDLE, EXPLICIT_LEGACY_HANDLE, PER_THREAD_HANDLE = range(3)
 
 
 class ExternalStream:
@@ -26,10 +26,16 @@ class ExternalStream:
 
     def __enter__(self) -> "ExternalStream":
         self.gpu.stream_stack(self.gpu.current_device()).append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *exception: object) -> None:
-        self.gpu.stream_stack(self.gpu.current_device()).pop()
+        stack = self.gpu.stream_stack(self.gpu.current_device())
+        stack.pop()
+        stack[-1].use()  # as in CuPy, this forgets an earlier `use`
+
+    def use(self) -> "ExternalStream":
+        self.gpu.thread.table("current")[self.gpu.current_device()] = self
+        return self
 
     def finish(self) -> None:
         """Let the work queued so far complete, unnoticed by the host."""

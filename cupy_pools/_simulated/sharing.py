@@ -1,0 +1,57 @@
+"""The simulated driver's addresses, and CUDA IPC. Each `SimulatedGpu` is one process."""
+
+import abc
+import itertools
+import secrets
+import struct
+
+_SPAN = 1 << 40  # between the starts of two allocations
+_HANDLE = struct.Struct("16sQ40x")
+
+
+class Sharing(abc.ABC):
+    """The part of `Driver` that names allocations to other processes.
+
+    Attributes:
+        mappings: For each open mapping's base, its device and its base in the exporter.
+    """
+
+    def __init__(self) -> None:
+        self.mappings: dict[int, tuple[int, int]] = {}
+        self._process = secrets.token_bytes(16)
+        self._addresses = itertools.count(_SPAN, _SPAN)
+
+    @abc.abstractmethod
+    def call(self, name: str) -> None: ...
+    @abc.abstractmethod
+    def current_device(self) -> int: ...
+    @abc.abstractmethod
+    def check_unused(self, start: int, end: int, fate: str) -> None: ...
+
+    def new_address(self) -> int:
+        return next(self._addresses)
+
+    def allocation_base(self, address: int) -> int:
+        self.call("allocation_base")
+        return address - address % _SPAN
+
+    def ipc_handle(self, base: int) -> bytes:
+        """Like CUDA, it silently names the whole allocation for an address inside one."""
+        self.call("ipc_handle")
+        return _HANDLE.pack(self._process, base - base % _SPAN)
+
+    def ipc_open(self, handle: bytes) -> int:
+        self.call("ipc_open")
+        process, exported = _HANDLE.unpack(handle)
+        if process == self._process:
+            raise RuntimeError("a process cannot open its own handle")
+        base = self.new_address()
+        self.mappings[base] = (self.current_device(), exported)
+        return base
+
+    def ipc_close(self, base: int) -> None:
+        self.call("ipc_close")
+        if self.mappings[base][0] != self.current_device():
+            raise RuntimeError("the mapping belongs to another device")
+        self.check_unused(base, base + _SPAN, "unmapped")
+        del self.mappings[base]

@@ -1,0 +1,214 @@
+"""A C extension against cupy_pools.h: pools, threads, errors, fork and exit."""
+
+import ctypes
+import gc
+import signal
+import threading
+import weakref
+from pathlib import Path
+
+import cupy
+import pytest
+from compiling import build_probe
+
+import cupy_pools
+from cupy_pools._native import c_interface
+
+MIB = 1 << 20
+
+
+@pytest.fixture(params=["host", "pinned", "device"])
+def pool(request, gpu):
+    make = {"host": cupy_pools.HostMemoryPool, "pinned": gpu.pinned_pool, "device": gpu.pool}
+    return make[request.param](limit="16MiB")
+
+
+@pytest.fixture
+def with_probe(probe, python):
+    return lambda code: python(code=code, cwd=Path(probe.__file__).parent)
+
+
+def test_native_memory_is_counted(probe, pool):
+    addresses = [probe.allocate(pool, size) for size in (0, 72, 3 * MIB)]
+    assert len(set(addresses)) == 3
+    assert all(address and address % 512 == 0 for address in addresses)
+    stats = pool.stats()
+    assert (stats.live_bytes, stats.live_blocks) == (1024 + 3 * MIB, 3)
+    for address in [*addresses, 0]:
+        probe.deallocate(address)
+    assert (pool.used_bytes(), pool.stats().allocations) == (0, 3)
+
+
+def test_null_means_the_installed_pool_even_after_uninstall(probe, gpu, monkeypatch):
+    monkeypatch.setattr(cupy, "_default_memory_pool", gpu.pool())  # CuPy's needs a GPU
+    with cupy_pools.install(gpu.pool(), False, report=False) as installation:
+        address = probe.allocate(None, MIB)
+        pool = weakref.ref(installation.device)
+    del installation
+    gc.collect()
+    assert pool().used_bytes() == MIB
+    with cupy_pools.install(gpu.pool(), False, report=False):
+        probe.deallocate(address)
+    gc.collect()
+    assert (pool(), gpu.allocated) == (None, [0])
+
+
+def test_memory_keeps_its_pool_alive(probe):
+    address = probe.allocate(cupy_pools.HostMemoryPool(), 8 * MIB)
+    gc.collect()
+    ctypes.memset(address, 7, 8 * MIB)
+    assert ctypes.string_at(address + 8 * MIB - 1, 1) == b"\7"
+    probe.deallocate(address)
+
+
+def test_failure_comes_with_the_pools_explanation(probe, pool):
+    with pytest.raises(Exception, match="limit") as from_python:
+        pool.allocate(17 * MIB)
+    with pytest.raises(MemoryError) as from_c:
+        probe.allocate(pool, 17 * MIB)
+    assert str(from_python.value).splitlines()[0] in str(from_c.value)
+    assert str(from_python.value).splitlines()[-1] in str(from_c.value)
+
+
+@pytest.mark.parametrize("size", [2**63 - 1, 2**63, 2**64 - 1])
+def test_absurd_sizes_fail(probe, pool, size):
+    with pytest.raises(MemoryError):
+        probe.allocate(pool, size)
+    assert pool.used_bytes() == 0
+
+
+def test_bad_arguments_are_explained(probe, gpu):
+    assert probe.early_error == "cupy_pools_import() has not been called"
+    with pytest.raises(MemoryError, match="no device pool is installed"):
+        probe.allocate(None, 1)
+    with pytest.raises(MemoryError, match=r"pool is a cupy\.cuda\.memory\.MemoryPool"):
+        probe.allocate(cupy.cuda.MemoryPool(), 1)
+    for device in (1, -2):
+        with pytest.raises(MemoryError, match=f"there is no device {device}"):
+            probe.allocate(gpu.pool(), 1, device=device)
+
+
+def test_only_its_own_addresses_can_be_freed_and_only_once(probe, pool):
+    freed, taken_over, from_python = (
+        probe.allocate(pool, 512),
+        probe.allocate(pool, 512),
+        pool.allocate(512),
+    )
+    probe.deallocate(freed)
+    pool.deallocate(taken_over)
+    for address in (freed, taken_over, from_python):
+        with pytest.raises(ValueError, match=f"cannot deallocate {address:#x}"):
+            probe.deallocate(address)
+    assert pool.used_bytes() == 512
+    pool.deallocate(from_python)
+
+
+def test_a_pending_exception_survives(probe, pool):
+    with pytest.raises(KeyError, match="pending"):
+        probe.clean_up_after_error(pool)
+    assert (pool.used_bytes(), pool.stats().allocations) == (0, 1)
+
+
+@pytest.fixture
+def interrupts():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_a_pending_interrupt_neither_stops_a_free_nor_is_lost(probe, interrupts):
+    pool = cupy_pools.HostMemoryPool()
+    address = probe.allocate(pool, 512)
+    with pytest.raises(KeyboardInterrupt):
+        str(probe.deallocate_interrupted(address))
+    assert pool.used_bytes() == 0
+
+
+def test_an_interrupt_in_an_allocation_reaches_python(probe, gpu, interrupts):
+    pool = gpu.pool()
+
+    def allocate_and_go_on():
+        try:
+            probe.allocate(pool, MIB)
+        except MemoryError:
+            threading.Event().wait(5)
+
+    gpu.fail("malloc", error=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        allocate_and_go_on()
+
+
+def test_threads_that_python_has_never_seen(probe, pool):
+    results = probe.churn(pool, 4096, fills=pool._kind != "device")
+    assert [faults for faults, _ in results] == [0] * 4
+    assert (pool.used_bytes(), pool.stats().allocations) == (0, 200)
+
+
+def test_each_thread_has_its_own_error(probe, gpu):
+    pool = gpu.pool()
+    with pytest.raises(MemoryError, match="no device 5"):
+        probe.allocate(pool, 1, device=5)
+    assert [faults for faults, _ in probe.churn(pool, 1, device=6)] == [50] * 4
+    assert "no device 5" in probe.last_error()
+
+
+def test_a_fork_behind_pythons_back_is_turned_away(probe, pool):
+    assert probe.fork_natively(pool)
+    assert pool.used_bytes() == 0
+
+
+def test_a_forked_child_has_host_memory_and_leaves_the_gpu_alone(with_probe):
+    result = with_probe("""
+        import os, cupy_pools, probe
+        from cupy_pools._simulated.device import SimulatedGpu
+
+        gpu = SimulatedGpu(devices=2)
+        stream = gpu.stream()
+        pools = [gpu.pool(), gpu.pinned_pool(), cupy_pools.HostMemoryPool()]
+        addresses = [probe.allocate(pool, 512, device=1) for pool in pools]
+        if os.fork() == 0:
+            for pool, address in zip(pools, addresses):
+                probe.deallocate(address, stream.ptr)
+                try:
+                    probe.deallocate(probe.allocate(pool, 512, stream.ptr))
+                    print("served")
+                except MemoryError as error:
+                    print("forked" in str(error))
+            print(gpu.violations, flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    assert result.stdout.split() == ["True", "served", "served", "[]"], result.stderr
+
+
+def test_calls_during_and_after_shutdown_are_harmless(with_probe):
+    result = with_probe("""
+        import atexit, time
+        atexit.register(lambda: print("late:", probe.deallocate(probe.allocate(pool, 1))))
+        import cupy_pools, probe
+
+        pool = cupy_pools.HostMemoryPool()
+        probe.outlive_python(pool)
+        while pool.stats().allocations < 10:
+            time.sleep(0.001)
+    """)
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == [
+        "deallocate: 0",
+        "kept: intact",
+        "late: None",
+        "refused: 1",
+        "thread: Python is shutting down, or this process was forked behind its back",
+    ]
+
+
+def test_a_module_built_for_a_later_version_is_refused(tmp_path):
+    header = Path(cupy_pools.get_include(), "cupy_pools.h").read_text()
+    (tmp_path / "cupy_pools.h").write_text(header.replace("C_VERSION 1", "C_VERSION 2"))
+    with pytest.raises(ImportError, match=r"needs version 2 .* has version 1"):
+        build_probe(tmp_path, headers=tmp_path)
+
+
+def test_the_headers_are_installed_beside_the_compiled_modules():
+    installed = Path(c_interface.__file__).parents[1] / "include"
+    assert {path.name for path in installed.iterdir()} == {"cupy_pools.h", "cupy_pools.hpp"}
