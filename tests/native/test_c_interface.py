@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import signal
 import threading
 import weakref
@@ -37,6 +38,35 @@ def test_native_memory_is_counted(probe, pool):
     for address in [*addresses, 0]:
         probe.deallocate(address)
     assert (pool.used_bytes(), pool.stats().allocations) == (0, 3)
+
+
+def test_a_leak_is_reported_with_the_python_line_that_called_in(probe, pool, recwarn):
+    with cupy_pools.scope("solve", pool=pool, leaks="warn") as scope:
+        probe.deallocate(probe.allocate(pool, MIB))
+        leaked, line = probe.allocate(pool, 3 * MIB), inspect.currentframe().f_lineno
+    assert [(leak.file, leak.line, leak.nbytes) for leak in scope.leaks] == [
+        (__file__, line, 3 * MIB)
+    ]
+    assert f"{__file__}:{line}" in str(recwarn.pop(RuntimeWarning).message)
+    assert (scope.allocations, scope.peak_bytes) == (2, 3 * MIB)
+    probe.deallocate(leaked)
+
+
+def test_sites_cope_with_threads_that_have_no_python_line(probe):
+    pool = cupy_pools.HostMemoryPool(sites=True)
+    assert [faults for faults, _ in probe.churn(pool, 4096, fills=True)] == [0] * 4
+    assert pool.used_bytes() == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pool_whose_native_memory_was_freed_goes_without_a_warning(probe, gpu):
+    for make in (cupy_pools.HostMemoryPool, gpu.pinned_pool, gpu.pool):
+        pool = make()
+        probe.deallocate(probe.allocate(pool, 512))
+        gone = weakref.ref(pool)
+        del pool
+        gc.collect()
+        assert gone() is None
 
 
 def test_null_means_the_installed_pool_even_after_uninstall(probe, gpu, monkeypatch):
