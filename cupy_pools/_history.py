@@ -61,7 +61,7 @@ class History:
     Attributes:
         capacity: None for a card with plenty of room.
         steps: The number of allocs, frees, enters and leaves.
-        seconds: From the first step to the last; None unless every step has a time.
+        seconds: From the first step to the last; None if positions count steps instead.
         devices: The busiest ones, of `device_count`.
         failure: The request that ended the replay.
     """
@@ -77,13 +77,17 @@ class History:
     failure: Failure | None = None
 
 
-def read_history(file: IO[bytes], capacity: int | None, options: dict[str, Any]) -> History:
+def read_history(
+    file: IO[bytes], capacity: int | None, options: dict[str, Any], over: str = "time"
+) -> History:
     for option, value in options.items():
         if capacity is None and isinstance(value, str) and "%" in value:
             raise ValueError(f"{option}={value!r} is a share of the card: give its capacity")
     card = Card(LARGEST_CARD if capacity is None else capacity, **options)
     history = History(TraceReader(file), capacity, options)
     with spooled(_survey(history)) as steps:
+        if over == "events":
+            history.seconds = None
         _SecondPass(history, card).run(steps)
     return history
 

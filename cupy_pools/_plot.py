@@ -3,7 +3,7 @@
 import importlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
@@ -39,6 +39,7 @@ def require_matplotlib() -> None:
 def plot(
     source: PathLike | Trace | Pool | None = None,
     *,
+    over: Literal["time", "events"] = "time",
     capacity: SizeLike | None = None,
     limit: SizeLike | None = None,
     reserve: SizeLike = 0,
@@ -50,9 +51,12 @@ def plot(
     Args:
         source: A trace or its path, for bytes over time and a map at the peak. Or a pool, by
             default the installed one, for its map now and its history if it is being traced.
+        over: "events" gives each allocation the same width, and pauses none.
         capacity: The card that a trace is replayed on. Default: one with plenty of room.
         limit, reserve, growth, max_idle: The options of the pool that replays a trace.
     """
+    if over not in ("time", "events"):
+        raise ValueError(f"over={over!r} is not 'time' or 'events'")
     given = {"limit": limit, "reserve": reserve or None, "growth": growth}
     options: dict[str, Any] = {
         option: value for option, value in given.items() if value is not None
@@ -74,25 +78,25 @@ def plot(
         for recorder in (recorder for pool in living_pools() for recorder in _recorders(pool)):
             recorder.flush()
         if isinstance(source, Pool):
-            return _plot_pool(source)
+            return _plot_pool(source, over)
         from cupy_pools._plot_figure import draw_trace
 
         path = Path(source).expanduser()
-        return draw_trace(path.name, _read(path, capacity, options))
+        return draw_trace(path.name, _read(path, capacity, options, over))
 
 
 def _recorders(pool: Pool) -> list[Recorder]:
     return [observer for observer in list(pool._observers) if isinstance(observer, Recorder)]
 
 
-def _read(path: Path, capacity: int | None, options: dict[str, Any]) -> "History":
+def _read(path: Path, capacity: int | None, options: dict[str, Any], over: str) -> "History":
     from cupy_pools._history import read_history
 
     with path.open("rb") as file:
-        return read_history(file, capacity, options)
+        return read_history(file, capacity, options, over)
 
 
-def _plot_pool(pool: Pool) -> "Figure":
+def _plot_pool(pool: Pool, over: str) -> "Figure":
     from cupy_pools._plot_figure import draw_pool
 
     maps, peaks = [], []
@@ -106,17 +110,17 @@ def _plot_pool(pool: Pool) -> "Figure":
         f"Peak{' on the busiest GPU' * (len(maps) > 1)}: {live} live, {reserved} reserved."
     )
     name = f"{pool._kind.capitalize()} memory"
-    return draw_pool(name, summary, maps or [("", [])], _history_of(pool))
+    return draw_pool(name, summary, maps or [("", [])], _history_of(pool, over))
 
 
-def _history_of(pool: Pool) -> "History | None":
+def _history_of(pool: Pool, over: str) -> "History | None":
     """Replay the trace that is recording this pool, with the pool's own options."""
     paths = [recorder.path for recorder in _recorders(pool) if recorder.path.is_file()]
     engine = next(iter(pool._used_pools().values()), None)
     if engine is None or not paths:
         return None
     if pool._kind != "device":  # a card rounds otherwise, so its reserved bytes would mislead
-        history = _read(paths[0], None, {})
+        history = _read(paths[0], None, {}, over)
         for device in history.devices:
             device.reserved = Curve()
         return history
@@ -130,4 +134,4 @@ def _history_of(pool: Pool) -> "History | None":
     if pool._max_idle != "auto":
         max_idle = pool._max_idle
         options["max_idle"] = max_idle.resolve(capacity) if isinstance(max_idle, Size) else None
-    return _read(paths[0], capacity(), options)
+    return _read(paths[0], capacity(), options, over)

@@ -15,7 +15,11 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def run_plot(
-    name: str, output: str | None, capacity: int | None, options: dict[str, Any]
+    name: str,
+    output: str | None,
+    capacity: int | None,
+    options: dict[str, Any],
+    over: str = "time",
 ) -> int:
     """Return the exit status: 0 if the picture was written, whether or not the job fits."""
     shown = show_name(name)
@@ -23,7 +27,7 @@ def run_plot(
         require_matplotlib()
         with open_trace(name) as file:
             path = _destination(name, file, output)
-            history = read_history(file, capacity, options)
+            history = read_history(file, capacity, options, over)
     except (TraceError, OSError) as error:
         return _fail(f"{shown}: {getattr(error, 'strerror', None) or error}")
     except (ValueError, ImportError) as error:

@@ -39,9 +39,17 @@ def execute(path: Path) -> nbformat.NotebookNode:
         client.execute(cwd=folder, env=environment, cleanup_kc=True)
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
-            if output.output_type == "stream":  # a cell's temporary file means nothing later
-                output.text = CELL_FILE.sub("<cell>", output.text)
+            if output.output_type == "stream":
+                output.text = without_paths(output.text)
     return notebook
+
+
+def without_paths(text: str) -> str:
+    """Leaks and warnings name files, whose folders mean nothing on another machine."""
+    text = CELL_FILE.sub("<cell>", text)
+    for folder in sorted(map(os.path.abspath, sys.path), key=len, reverse=True):
+        text = re.sub(rf"(?<!\S){re.escape(folder)}/", "", text)
+    return text
 
 
 def main() -> int:

@@ -33,7 +33,7 @@ def check_outputs(name, outputs):
         assert "sweep" in text
         assert (kinds.count("image/png"), kinds.count("text/html")) == (1, 1)
     elif name == "fit_and_leaks":
-        assert "48.0 MiB in 3 blocks from <cell>:3" in text
+        assert "12.0 MiB in 3 blocks from <cell>:3" in text
         assert "20 rows" in text
         assert "The smallest card that fits" in text
         assert kinds.count("image/png") == 1

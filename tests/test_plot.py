@@ -70,6 +70,7 @@ def test_a_trace_is_drawn_with_its_phases_and_says_what_is_replayed():
         ([alloc(1, MIB)], {"capacity": GIB, "reserve": "50%"}, "511.0 MiB free"),
         ([alloc(1, MIB), alloc(2, MIB, device=5)], {}, "GPU 5: segments"),
         ([alloc(1, 1, time=1e9), alloc(2, 1, time=2e9)], {}, "hours"),
+        ([alloc(1, 1, time=1), alloc(2, 1, time=2)], {"over": "events"}, "events"),
     ],
 )
 def test_unusual_traces(write, records, options, phrase):
@@ -178,6 +179,7 @@ def test_drawing_takes_nothing_from_the_pool_that_it_shows(tmp_path):
         ([SAMPLE], {"capacity": "80%"}, ValueError, "capacity='80%'"),
         ([SAMPLE], {"reserve": "20%"}, ValueError, "give its capacity"),
         ([SAMPLE], {"limit": "lots"}, ValueError, "limit='lots'"),
+        ([SAMPLE], {"over": "lines"}, ValueError, "over='lines'"),
         ([SAMPLE], {"capasity": GIB}, TypeError, "did you mean capacity"),
     ],
 )
