@@ -205,8 +205,8 @@ def test_a_map_adds_up_to_the_counters(gpu, use):
 
 def test_a_map_is_in_address_order():
     pool = HostMemoryPool(reserve="64MiB")
-    addresses = [pool.allocate(size * MIB) for size in (2, 4, 8)]
-    pool.deallocate(addresses[1])
+    buffers = [pool.malloc(size * MIB) for size in (2, 4, 8)]
+    del buffers[1]
     assert segment_blocks(pool._used_pools()[0]) == [
         [(2 * MIB, "live"), (4 * MIB, "free"), (8 * MIB, "live"), (50 * MIB, "free")]
     ]

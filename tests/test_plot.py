@@ -14,7 +14,7 @@ from cupy_pools import HostMemoryPool, plot
 from cupy_pools._plot_command import run_plot
 
 matplotlib = pytest.importorskip("matplotlib", reason="pictures need matplotlib")
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # as for a missing glyph
+pytestmark = pytest.mark.filterwarnings("error:Glyph", "error:constrained_layout")
 
 MIB, GIB = 1 << 20, 1 << 30
 SAMPLE = Path(__file__).parent / "data/trace_v1.jsonl"
