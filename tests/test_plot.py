@@ -152,10 +152,11 @@ def test_a_traced_pool_has_a_history_with_its_own_options(make_gpu, tmp_path):
     pool = make_gpu(GIB).pool(reserve="25%", limit="50%", max_idle=None)
     with cupy_pools.trace(tmp_path / "job.jsonl", pool=pool) as recording:
         for _ in range(300):  # enough for some to wait in the recorder
-            pool.malloc(MIB)
+            with cupy_pools.scope("step", pool=pool):
+                pool.malloc(MIB)
         pool.malloc(8 * MIB)
         says(plot(pool), "live, peak 8.0 MiB", "(replayed), peak 256.0 MiB", "blocks now")
-    says(plot(recording), "job.jsonl", "(replayed), peak 10.0 MiB")
+    says(plot(recording), "job.jsonl", "step \xd7300", "(replayed), peak 10.0 MiB")
 
 
 def test_drawing_takes_nothing_from_the_pool_that_it_shows(tmp_path):
