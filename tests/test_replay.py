@@ -9,6 +9,8 @@ import cupy_pools
 from cupy_pools._replay import LARGEST_CARD, Failure, Outcome, replay_events, smallest_card
 from cupy_pools._replay_command import run_replay
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*never deallocated")
+
 MIB, GIB = 1 << 20, 1 << 30
 SAMPLE = Path(__file__).parent / "data/trace_v1.jsonl"
 

@@ -14,6 +14,8 @@ from cupy_pools import HostMemoryPool, _recorder, _trace, trace
 from cupy_pools._trace_file import TraceFile
 from cupy_pools._trace_reader import ALLOC, FREE, TraceReader
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*never deallocated")
+
 MIB = 1 << 20
 
 
