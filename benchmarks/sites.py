@@ -8,7 +8,6 @@ import collections
 import contextlib
 import os
 import platform
-import statistics
 import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +19,7 @@ import cupy_pools
 from cupy_pools._demo import why_no_gpu
 
 ROUNDS = 15
-CALLS = 5_000
+CALLS = 1_500
 LIVE_BLOCKS = 10_000
 
 # The pool's `sites`, and the `leaks` of a scope around the loop.
@@ -75,10 +74,11 @@ def time_statements(pool: Any, xp: Any) -> dict[str, float]:
         "allocate": pool.allocate,
         "deallocate": pool.deallocate,
     }
-    times = {
-        title: min(timeit.repeat(statement, globals=names, number=CALLS, repeat=2)) / CALLS
-        for title, statement in STATEMENTS.items()
-    }
+    times = {}
+    for title, statement in STATEMENTS.items():
+        times[title] = (
+            min(timeit.repeat(statement, globals=names, number=CALLS, repeat=3)) / CALLS
+        )
     names.clear()
     return times
 
@@ -91,8 +91,9 @@ def compare(heading: str, backend: Backend) -> None:
                 times[title, mode].append(seconds)
     rows = [["", *MODES]]
     for title in STATEMENTS:
-        off, *others = (statistics.median(times[title, mode]) for mode in MODES)
-        rows.append([title, f"{off * 1e9:.0f} ns", *(f"{on / off:.2f}x" for on in others)])
+        off, *others = (np.array(times[title, mode]) for mode in MODES)
+        ratios = (f"{np.median(on / off):.2f}x" for on in others)  # each within its round
+        rows.append([title, f"{np.median(off) * 1e9:.0f} ns", *ratios])
     print(f"{heading}, Python {platform.python_version()}: medians of {ROUNDS} rounds")
     print_table(rows)
 

@@ -85,6 +85,7 @@ def test_peaks_can_be_reset(gpu):
     assert pool.stats().peak_live_bytes == 150 * MIB
 
 
+@pytest.mark.filterwarnings("ignore:.*raw pointers? never deallocated")
 def test_the_classic_arena(make_gpu):
     gpu = make_gpu(1000 * MIB)
     pool = gpu.pool(reserve="20%", growth="20%", limit="90%")

@@ -10,6 +10,8 @@ from cupy_pools._native.audit import bookkeeping_bytes
 
 KIB, MIB = 1 << 10, 1 << 20
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*raw pointers? never deallocated")
+
 
 @pytest.fixture
 def arena(gpu):

@@ -54,6 +54,11 @@ class PoolAgainstModel(RuleBasedStateMachine):
         self.live = {}  # address: (rounded size, handle or None)
         self.peak = self.allocations = self.hits = 0
 
+    def teardown(self):
+        for address, (_, handle) in getattr(self, "live", {}).items():
+            if handle is None:
+                self.pool.deallocate(address)
+
     def spans(self):
         return sorted((segment.ptr, segment.size) for segment in self.gpu.segments)
 

@@ -241,3 +241,4 @@ def test_a_forked_child_leaves_the_parents_gpu_alone(gpu):
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
     assert pool.used_bytes() == 2 * MIB
+    pool.deallocate(raw)
