@@ -4,21 +4,11 @@ Releasing waits for the whole device. That can deadlock a program whose streams,
 ranks wait for each other, and MPI keeps released buffers mapped in their receivers.
 """
 
-import os
-
-# Open MPI, MPICH and its relatives, PMIx, Cray's PALS and Slurm.
-_LAUNCHER_VARIABLES = (
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "PMIX_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "PALS_RANKID",
-    "SLURM_PROCID",
-)
+from cupy_pools._launcher import launch
 
 
 def has_launcher() -> bool:
-    return any(variable in os.environ for variable in _LAUNCHER_VARIABLES)
+    return launch() is not None
 
 
 class Company:

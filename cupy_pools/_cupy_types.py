@@ -7,19 +7,16 @@ import cupy
 from cupy.cuda import memory, runtime
 
 from cupy_pools._driver import CUDA_OUT_OF_MEMORY
+from cupy_pools._errors import Portable
 from cupy_pools._native.cupy_front import Lease
 
 
-class OutOfMemoryError(memory.OutOfMemoryError):  # type: ignore[misc]
+class OutOfMemoryError(Portable, memory.OutOfMemoryError):  # type: ignore[misc]
     """CuPy's error, with a text that says where the memory is."""
 
     def __init__(self, size: int, total: int, limit: int, details: str) -> None:
         super().__init__(size, total, limit)
-        self._arguments = (size, total, limit, details)
         self.args = (f"{self}\n{details}",)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._arguments, self.__dict__
 
 
 def sort_warning() -> str:
@@ -33,16 +30,12 @@ def sort_warning() -> str:
     )
 
 
-class OutOfPinnedMemoryError(runtime.CUDARuntimeError):  # type: ignore[misc]
+class OutOfPinnedMemoryError(Portable, runtime.CUDARuntimeError):  # type: ignore[misc]
     """The one error on which `cupy.asarray` falls back to a pageable copy."""
 
     def __init__(self, details: str) -> None:
         super().__init__(CUDA_OUT_OF_MEMORY)
-        self._details = details
         self.args = (f"{self}\n{details}",)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._details,), self.__dict__
 
 
 class PooledMemory(memory.UnownedMemory):  # type: ignore[misc]

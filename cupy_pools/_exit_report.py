@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from cupy_pools._launcher import is_later_rank, own_path
 from cupy_pools._options import REPORT_VARIABLE, as_switch
 from cupy_pools._report import PathLike, Report
 
 Destination = bool | Path
-"""False for nowhere, True for standard error."""
+"""False for nowhere, True for standard error. A path is the same on every rank."""
 
 
 def choose_destination(report: bool | PathLike, name: str = "report") -> Destination:
@@ -27,7 +28,8 @@ def choose_destination(report: bool | PathLike, name: str = "report") -> Destina
     if switch is not None:
         return switch
     path = Path(report).expanduser().absolute()  # the program may change directory
-    if path.is_dir() or not path.parent.is_dir():
+    own = own_path(path)
+    if own.is_dir() or not own.parent.is_dir():
         raise ValueError(
             f"{name}={os.fspath(report)!r} cannot be written: expected 0, 1, or the path "
             "of a file in a folder that exists"
@@ -43,10 +45,12 @@ def deliver(report: Report, destination: Destination) -> None:
     with contextlib.suppress(OSError, ValueError):
         if isinstance(destination, Path):
             try:
-                report.write(destination)
+                report.write(own_path(destination))
                 return
             except OSError as error:
                 print(f"cupy_pools: cannot write the report: {error}", file=sys.stderr)
+        elif is_later_rank():
+            return
         if destination and sys.stderr is not None:
             report.write(None)
 

@@ -4,6 +4,8 @@ import math
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 
 class Observables(NamedTuple):
     """Thermal averages per spin."""
@@ -12,27 +14,56 @@ class Observables(NamedTuple):
     magnetisation: float
 
 
+class Lattice:
+    """A periodic square lattice of NumPy or CuPy, all of whose rows are in this process."""
+
+    def __init__(self, xp: ModuleType, side: int) -> None:
+        self.xp = xp
+        self.side = side
+        self.rows = range(side)
+
+    def halos(self, spins: Any) -> Any:
+        """Return the row above this process's first, and the one below its last."""
+        return spins[-1], spins[0]
+
+    def total(self, sums: Any) -> Any:
+        """Add up a NumPy array over the processes that share the lattice."""
+        return sums
+
+    def neighbours(self, spins: Any) -> Any:
+        above, below = self.halos(spins)
+        padded = self.xp.concatenate([above[None], spins, below[None]])
+        return padded[:-2] + padded[2:] + self.xp.roll(spins, 1, 1) + self.xp.roll(spins, -1, 1)
+
+    def simulate(self, temperature: float, sweeps: int, seed: int = 0) -> Observables:
+        """Run checkerboard Metropolis, and measure after the first quarter of the sweeps."""
+        sums = np.zeros((sweeps, 2), np.int64)
+        if self.rows:
+            sums = self._sweep(temperature, sweeps, seed)
+        bonds, moments = self.total(sums)[sweeps // 4 :].T / self.side**2
+        return Observables(float(-bonds.mean() / 2), float(abs(moments).mean()))
+
+    def _sweep(self, temperature: float, sweeps: int, seed: int) -> Any:
+        """Return, for each sweep, these rows' sum of spin times neighbours, and of spins."""
+        xp, rows = self.xp, self.rows
+        random = xp.random.RandomState(seed * self.side + rows.start)
+        spins = xp.ones((len(rows), self.side), dtype=xp.int8)
+        black = (xp.arange(rows.start, rows.stop)[:, None] + xp.arange(self.side)) % 2 == 0
+        bonds, sums = spins * self.neighbours(spins), []
+        for _ in range(sweeps):
+            for colour in (black, ~black):
+                chance = xp.exp(-2.0 * bonds / temperature)
+                flip = colour & (random.random_sample(spins.shape) < chance)
+                spins = xp.where(flip, -spins, spins)
+                bonds = spins * self.neighbours(spins)
+            sums.append(xp.stack([bonds.sum(), spins.sum()]))
+        return xp.stack(sums) if xp is np else xp.stack(sums).get()
+
+
 def simulate(
     xp: ModuleType, side: int, temperature: float, sweeps: int, seed: int = 0
 ) -> Observables:
-    """Run checkerboard Metropolis with NumPy or CuPy; measure after the first quarter."""
-    random = xp.random.RandomState(seed)
-    spins = xp.ones((side, side), dtype=xp.int8)
-    black = (xp.arange(side)[:, None] + xp.arange(side)) % 2 == 0
-    energies, magnetisations = [], []
-    for sweep in range(sweeps):
-        for colour in (black, ~black):
-            cost = 2.0 * spins * _neighbours(xp, spins)
-            flip = colour & (random.random_sample(spins.shape) < xp.exp(-cost / temperature))
-            spins = xp.where(flip, -spins, spins)
-        if sweep >= sweeps // 4:
-            energies.append(-(spins * _neighbours(xp, spins)).mean() / 2)
-            magnetisations.append(abs(spins.mean()))
-    return Observables(float(xp.stack(energies).mean()), float(xp.stack(magnetisations).mean()))
-
-
-def _neighbours(xp: ModuleType, spins: Any) -> Any:
-    return sum(xp.roll(spins, step, axis) for step in (1, -1) for axis in (0, 1))
+    return Lattice(xp, side).simulate(temperature, sweeps, seed)
 
 
 def onsager(temperature: float) -> Observables:

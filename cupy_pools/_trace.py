@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cupy_pools._exit_report import at_exit, choose_destination
 from cupy_pools._installed import installed_pool
+from cupy_pools._launcher import own_path
 from cupy_pools._options import TRACE_VARIABLE, as_switch, explains_keywords
 from cupy_pools._pool import Pool
 from cupy_pools._recorder import Recorder
@@ -59,6 +60,7 @@ def trace(file: PathLike, *, pool: Pool | None = None) -> Trace:
 
     Args:
         file: The path of the trace, which `cupy-pools replay` reads. It is overwritten.
+            Each rank of an MPI job gets a file of its own; `{rank}` places its number.
         pool: Any pool of this package. Default: the installed device pool.
     """
     if not isinstance(file, str | os.PathLike):
@@ -67,10 +69,12 @@ def trace(file: PathLike, *, pool: Pool | None = None) -> Trace:
         raise RuntimeError("no pool is installed: call cupy_pools.install(), or pass pool=")
     if pool is not None and not isinstance(pool, Pool):
         raise TypeError(f"pool={pool!r} is not a pool of cupy_pools, or None")
-    return Trace(file, pool)
+    return Trace(own_path(file), pool)
 
 
-def start_requested_trace(flag: str | None = None, program: str | None = None) -> Trace | None:
+def start_requested_trace(
+    flag: str | None = None, program: str | None = None, *, rank: str | None = None
+) -> Trace | None:
     """Start the trace that `--trace` or else the variable names. ValueError if it is bad."""
     # Taken out of the environment, or the program's children would overwrite the file.
     variable = os.environ.pop(TRACE_VARIABLE, "")
@@ -81,17 +85,23 @@ def start_requested_trace(flag: str | None = None, program: str | None = None) -
         return None
     if as_switch(text) or text.strip() in ("", "-"):
         raise ValueError(f"{name}={text!r} is not a path: expected one such as job.jsonl")
-    path = Path(os.path.realpath(os.path.expanduser(text)))
+    file = own_path(text, rank)
+    # Every rank refuses what rank 0 would, so that none starts without the others.
+    paths = {_resolved(file), _resolved(own_path(text, "0"))}
     # `run --trace job.py input.dat` lacks the trace's name, and must not cost the script.
-    if path.suffix == ".py" or (program is not None and path == Path(program).resolve()):
+    if any(path.suffix == ".py" for path in paths) or (program and _resolved(program) in paths):
         raise ValueError(f"{name}={text!r} is a program: expected a path such as job.jsonl")
     report = choose_destination(True)
-    if isinstance(report, Path) and path == report.resolve():
+    if isinstance(report, Path) and _resolved(own_path(report)) in paths:
         raise ValueError(f"{name}={text!r} is also the report: expected a file of its own")
     try:
-        return Trace(text, None)
+        return Trace(file, None)
     except OSError as error:
         raise ValueError(f"{name}={text!r} cannot be written: {error.strerror}") from None
+
+
+def _resolved(file: PathLike) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(file)))
 
 
 def follow_installation() -> None:

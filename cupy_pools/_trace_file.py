@@ -5,11 +5,10 @@ import fcntl
 import io
 import os
 import stat
-import sys
-import warnings
 from pathlib import Path
 
 from cupy_pools._report import PathLike
+from cupy_pools._warn import warn
 
 
 class TraceFile:
@@ -65,12 +64,3 @@ class TraceFile:
 
     def _give_up(self, error: OSError) -> None:
         warn(f"the trace {str(self.path)!r} is incomplete: {error.strerror}. The job goes on")
-
-
-def warn(message: str) -> None:
-    """Warn without raising, even where warnings are errors."""
-    try:
-        warnings.warn(f"cupy_pools: {message}", RuntimeWarning, stacklevel=2)
-    except Exception:
-        with contextlib.suppress(OSError, ValueError):
-            print(f"cupy_pools: {message}", file=sys.stderr)

@@ -1,0 +1,93 @@
+"""This process's place in a parallel job, read from the launcher's variables without MPI."""
+
+import os
+import re
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+from cupy_pools._warn import warn
+
+# The variables of the rank and of the number of ranks. Slurm's come last: an mpirun inside
+# an allocation hands its ranks those of the batch script, or of its daemon on their node.
+_VARIABLES = {
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",  # MPICH and its relatives
+    "PMIX_RANK": None,
+    "PALS_RANKID": None,  # Cray
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+}
+_FOLDERS_OF_STREAMS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+
+
+class Launch(NamedTuple):
+    """A number is None if the launcher does not give it, or gives something else."""
+
+    variable: str
+    text: str
+    rank: int | None
+    size: int | None
+
+
+def _number(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"\s*[0-9]{1,18}\s*", text) else None
+
+
+def _is_batch_script() -> bool:
+    """Slurm calls the script itself task 0, although it runs alone."""
+    is_step = "SLURM_STEP_ID" in os.environ or "SLURM_STEPID" in os.environ
+    is_first = os.environ.get("SLURM_PROCID") == "0"
+    return "SLURM_JOB_ID" in os.environ and is_first and not is_step
+
+
+def _read() -> Launch | None:
+    for variable, size_variable in _VARIABLES.items():
+        text = os.environ.get(variable, "")
+        if text.strip() and not (variable == "SLURM_PROCID" and _is_batch_script()):
+            size = _number(os.environ.get(size_variable, "")) if size_variable else None
+            return Launch(variable, text, _number(text), size or None)
+    return None
+
+
+# Programs remove these variables before they start children, and stay the same rank.
+_at_import = _read()
+
+
+def launch() -> Launch | None:
+    """Return None outside a launcher."""
+    return _at_import or _read()
+
+
+def is_later_rank() -> bool:
+    """Whether another process is known to be rank 0, and speaks for the job."""
+    job = launch()
+    return job is not None and bool(job.rank)
+
+
+def process_name() -> str:
+    """Return what tells this process from the others of a job, where no rank does."""
+    return f"{socket.gethostname().replace(os.sep, '_')}-{os.getpid()}"
+
+
+def own_path(file: str | os.PathLike[str], rank: str | None = None) -> Path:
+    """Return the file that this rank writes where every rank is given `file`."""
+    rank = rank or _rank_name()
+    text = os.fspath(file)
+    if "{rank}" in text:
+        return Path(text.replace("{rank}", rank))
+    path = Path(text)
+    is_stream = Path(os.path.abspath(path)).parent in _FOLDERS_OF_STREAMS
+    if rank == "0" or is_stream or os.path.isdir(os.path.expanduser(path)):
+        return path  # a folder is refused by whoever writes, on every rank alike
+    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+
+
+def _rank_name() -> str:
+    job = launch()
+    if job is None:
+        return "0"
+    if job.rank is None:
+        warn(f"{job.variable}={job.text!r} is not a rank: files are named by host and process")
+        return process_name()
+    return str(job.rank)

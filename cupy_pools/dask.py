@@ -1,0 +1,110 @@
+"""The pools on every Dask worker, and a report over all of them."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, Literal, TextIO
+
+from cupy_pools import _summary
+from cupy_pools._device_pool import MemoryPool
+from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
+from cupy_pools._options import explains_keywords
+from cupy_pools._report import PathLike
+from cupy_pools._worker_pools import Settings, WorkerPools
+
+try:
+    import distributed
+except ModuleNotFoundError as error:
+    if error.name != "distributed":
+        raise
+    raise ModuleNotFoundError(
+        "cupy_pools.dask needs distributed: pip install distributed", name="distributed"
+    ) from None
+
+__all__ = ["PoolPlugin", "report"]
+
+_pools = WorkerPools()
+_IMPORT_ID = uuid.uuid4().hex  # containers can have the same host name and process id
+
+
+class PoolPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
+    """Installs the pools on present and future workers: pass it to `client.register_plugin`.
+
+    On a worker without a GPU, the NumPy arrays of tasks come from a host pool instead.
+
+    Args:
+        pinned: The keywords of `PinnedMemoryPool`, or False to leave CuPy's pinned pool.
+        options: The keywords of `MemoryPool`. They override a worker's variables.
+    """
+
+    name = "cupy-pools"
+
+    def __init__(
+        self, *, pinned: Mapping[str, Any] | Literal[False] | None = None, **options: Any
+    ) -> None:
+        if not (pinned is None or pinned is False or isinstance(pinned, Mapping)):
+            raise TypeError(
+                f"pinned={pinned!r} is not a dict of PinnedMemoryPool's options, None or False"
+            )
+        self._settings = Settings(options, False if pinned is False else dict(pinned or {}))
+        self._settings.check()
+
+    @property
+    def pool(self) -> MemoryPool | HostMemoryPool | None:
+        """On a worker, the pool that its tasks allocate from."""
+        return _pools.pool
+
+    def setup(self, worker: Any) -> None:
+        _pools.join(worker, self._settings)
+        if isinstance(self.pool, HostMemoryPool) and not isinstance(worker.execute, _OnPool):
+            worker.execute = _OnPool(worker.execute)
+
+    def teardown(self, worker: Any) -> None:
+        if isinstance(worker.execute, _OnPool):
+            worker.execute = worker.execute.original
+        _pools.leave(worker)
+
+
+class _OnPool:
+    """Replaces `Worker.execute`, whose context a task inherits, NumPy's allocator included."""
+
+    def __init__(self, original: Callable[..., Awaitable[Any]]) -> None:
+        self.original = original
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pool = _pools.pool
+        with contextlib.ExitStack() as stack:
+            if isinstance(pool, HostMemoryPool):
+                stack.enter_context(numpy_allocator(pool))
+            return await self.original(*args, **kwargs)
+
+
+@explains_keywords
+def report(client: Any = None, file: TextIO | PathLike | None = None) -> Any:
+    """Compare the pools of all workers, and return the result as a dict.
+
+    Args:
+        client: Default: the current one. With an asynchronous client, await the result.
+        file: Where to write: standard error, an open file or a path (JSON for .json).
+    """
+    client = distributed.get_client() if client is None else client
+    if not isinstance(client, distributed.Client):
+        raise TypeError(f"client={client!r} is not a distributed.Client, or None")
+    return client.sync(_gather, client, file)
+
+
+async def _gather(client: Any, file: TextIO | PathLike | None) -> _summary.Document:
+    processes: dict[str, _summary.Document] = {}
+    answers = (await client.run(_describe_worker)).values()
+    for identity, process in sorted(answers, key=lambda answer: answer[1]["name"]):
+        if processes.setdefault(identity, process) is not process:  # threads of one process
+            processes[identity]["name"] += f", {process['name']}"
+    summary = _summary.summarise(list(processes.values()))
+    _summary.write(summary, file)
+    return summary
+
+
+def _describe_worker(dask_worker: Any) -> tuple[str, _summary.Document]:
+    process = _summary.describe_process(f"worker {dask_worker.name}")
+    return f"{_IMPORT_ID}-{os.getpid()}", process
