@@ -10,7 +10,7 @@ from cupy_pools._warn import warn
 
 # The variables of the rank and of the number of ranks. Slurm's come last: an mpirun inside
 # an allocation hands its ranks those of the batch script, or of its daemon on their node.
-_VARIABLES = {
+_LAUNCHER_VARIABLES = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_RANK": "MV2_COMM_WORLD_SIZE",
     "PMI_RANK": "PMI_SIZE",  # MPICH and its relatives
@@ -42,7 +42,7 @@ def _is_batch_script() -> bool:
 
 
 def _read() -> Launch | None:
-    for variable, size_variable in _VARIABLES.items():
+    for variable, size_variable in _LAUNCHER_VARIABLES.items():
         text = os.environ.get(variable, "")
         if text.strip() and not (variable == "SLURM_PROCID" and _is_batch_script()):
             size = _number(os.environ.get(size_variable, "")) if size_variable else None

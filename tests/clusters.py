@@ -15,7 +15,10 @@ import pytest
 
 import cupy_pools
 
-_OPEN_MPI = {
+_SECONDS = 180
+_MPI_SETTINGS = {
+    "MPIEXEC_TIMEOUT": str(_SECONDS),  # unlike ours, this one ends the ranks too
+    "HWLOC_COMPONENTS": "-gl",  # or it looks for X servers
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_pml": "ob1",
@@ -26,7 +29,6 @@ _OPEN_MPI = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "OMPI_MCA_odls_base_sigkill_timeout": "0",
 }
-_SECONDS = 180
 
 
 def require(module, program=None):
@@ -40,11 +42,29 @@ def require(module, program=None):
 
 
 @functools.cache
-def _local_flags():
+def _launcher():
     version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
-    if "HYDRA" in version:
-        return ["-hosts", "127.0.0.1", "-iface", "lo"]
-    return ["--oversubscribe", "--bind-to", "none"]
+    hydra = ["mpirun", "-hosts", "127.0.0.1", "-iface", "lo"]
+    plain = hydra if "HYDRA" in version else ["mpirun", "--oversubscribe", "--bind-to", "none"]
+    # A launcher listens on every interface, so it gets a network of its own where it may.
+    confined = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *plain]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        if _start([*confined, "-n", "1", "true"], None).returncode == 0:
+            return confined
+    return plain
+
+
+def _start(command, folder):
+    search_path = os.pathsep.join(str(Path(part).parent) for part in cupy_pools.__path__)
+    return subprocess.run(
+        command,
+        cwd=folder,
+        env={**os.environ, **_MPI_SETTINGS, "PYTHONPATH": search_path},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=_SECONDS + 20,
+    )
 
 
 def mpirun(folder, ranks, *arguments, code=None, **variables):
@@ -55,18 +75,8 @@ def mpirun(folder, ranks, *arguments, code=None, **variables):
         arguments = ("-m", "mpi4py", "ranks.py", *arguments)
     # The ranks get the variables, and a launcher would act on some of them.
     settings = [f"{name}={text}" for name, text in variables.items()]
-    search_path = os.pathsep.join(str(Path(part).parent) for part in cupy_pools.__path__)
-    environment = {**os.environ, **_OPEN_MPI, "PYTHONPATH": search_path}
-    launcher = ["mpirun", *_local_flags(), "-n", str(ranks)]
-    return subprocess.run(
-        [*launcher, "env", *settings, sys.executable, *arguments],
-        cwd=folder,
-        env={**environment, "MPIEXEC_TIMEOUT": str(_SECONDS)},  # this one ends the ranks too
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=_SECONDS + 20,
-    )
+    program = ["env", *settings, sys.executable, *arguments]
+    return _start([*_launcher(), "-n", str(ranks), *program], folder)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def launched(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_launcher, "_at_import", None)
     for variable in list(os.environ):
-        if variable in _launcher._VARIABLES or variable.startswith("SLURM_"):
+        if variable in _launcher._LAUNCHER_VARIABLES or variable.startswith("SLURM_"):
             monkeypatch.delenv(variable)
 
     def set_variables(**variables):
