@@ -24,7 +24,7 @@ _FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "live_bytes": ("live", format_size),
     "reserved_bytes": ("pool size", format_size),
     "allocations": ("allocations", "{:,}".format),
-    "driver_allocations": ("cache misses", "{:,}".format),
+    "driver_allocations": ("new segments", "{:,}".format),
 }
 
 

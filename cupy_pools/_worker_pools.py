@@ -47,6 +47,13 @@ def _with_defaults(pool: type, options: Mapping[str, Any], *others: str) -> dict
     return {**defaults, **options}
 
 
+def _pinned_pool(settings: Settings, options: Mapping[str, Any]) -> PinnedMemoryPool | None:
+    """Return None where install() would make the same. As there, `sites` serves both pools."""
+    if not settings.pinned and "sites" not in settings.device:
+        return None
+    return PinnedMemoryPool(**{"sites": options.get("sites", False), **(settings.pinned or {})})
+
+
 class WorkerPools:
     """Installs for the first worker that joins, and uninstalls after the last has left."""
 
@@ -80,11 +87,9 @@ class WorkerPools:
         self._trace = self._trace or start_requested_trace(rank=process_name())
         if why_no_gpu() is None:
             device = MemoryPool(**options) if settings.device else None
-            pinned = PinnedMemoryPool(**settings.pinned) if settings.pinned else None
+            pinned = settings.pinned is not False and _pinned_pool(settings, options)
             self._uninstall()
-            self._installation = install(
-                device, False if settings.pinned is False else pinned, report=False
-            )
+            self._installation = install(device, pinned, report=False)
             self.pool = self._installation.device
         else:
             self.pool = host_pool_like(options)

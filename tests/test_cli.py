@@ -132,6 +132,22 @@ def test_the_demo_without_a_gpu(cli):
     assert f"allocations   {replayed['devices'][0]['allocations']:,}," in result.stderr
 
 
+def test_the_demos_host_pool_obeys_the_variables(monkeypatch, tmp_path):
+    monkeypatch.setattr(_demo, "why_no_gpu", lambda: "hidden")
+    monkeypatch.setattr(_demo, "CPU_SIDE", 32)
+    variables = {
+        "SITES": 1,
+        "LIMIT": 12345678,
+        "PROTECT_GRAPHS": 0,
+        "REPORT": tmp_path / "r.json",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"CUPY_POOLS_{name}", str(value))
+    _demo.run_demo()
+    pool = json.loads((tmp_path / "r.json").read_text())["pools"][-1]
+    assert (pool["limit_bytes"], bool(pool["sites"])) == (12345678, True)
+
+
 def test_the_demo_fails_when_the_physics_is_wrong(monkeypatch, capsys):
     simulate = _ising.simulate
     monkeypatch.setitem(sys.modules, "cupy", None)

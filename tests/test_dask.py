@@ -180,14 +180,15 @@ def test_with_a_gpu_the_pools_are_installed_and_uninstalled(threads, pools, gpu,
     monkeypatch.setattr(cupy, "_default_memory_pool", gpu.pool())  # CuPy's own needs a GPU
     before = cupy.cuda.get_allocator(), cupy.get_default_pinned_memory_pool()
     for mebibytes in (8, 16):
-        plugin = pools.PoolPlugin(limit=mebibytes * MIB, pinned={"limit": "1MiB"})
+        plugin = pools.PoolPlugin(limit=mebibytes * MIB, sites=True, pinned={"limit": "1MiB"})
         threads.register_plugin(plugin)
         assert on_each(threads, lambda: cupy.cuda.alloc(1).mem.size) == [512] * 2
         assert (plugin.pool.get_limit(), plugin.pool.stats().allocations) == (
             mebibytes * MIB,
             2,
         )
-        assert cupy.get_default_pinned_memory_pool().get_limit() == MIB
+        pinned = cupy.get_default_pinned_memory_pool()
+        assert (pinned.get_limit(), pinned._tallies.keeps_sites) == (MIB, True)
     assert on_each(threads, limit_if_pooled) == [None] * 2
     threads.register_plugin(pools.PoolPlugin(pinned=False))
     assert cupy.get_default_pinned_memory_pool() is before[1]
@@ -239,6 +240,7 @@ def test_a_report_without_workers(pools):
         ({"max_idle": -1}, "max_idle=-1"),
         ({"protect_graphs": "no"}, "protect_graphs='no'"),
         ({"allocator": "managed"}, "allocator='managed'"),
+        ({"sites": "yes"}, "sites='yes'"),
         ({"pinned": True}, "pinned=True"),
         ({"pinned": {"numa": 0}}, "did you mean numa_node"),
         ({"pinned": {"numa_node": -1}}, "numa_node=-1"),
