@@ -232,6 +232,30 @@ def test_calls_during_and_after_shutdown_are_harmless(with_probe):
     ]
 
 
+def test_exit_finishes_the_calls_under_way_and_refuses_new_threads(with_probe):
+    result = with_probe("""
+        import atexit, threading, time
+        atexit.register(lambda: print([faults for faults, _ in probe.churn(pool, 1)]))
+        import cupy_pools, probe
+
+        pool, inside = cupy_pools.HostMemoryPool(limit="4MiB"), threading.Event()
+        hoard = probe.allocate(pool, 4 << 20)
+
+        @pool.on_out_of_memory
+        def make_room_slowly():
+            inside.set()
+            time.sleep(0.2)
+            pool.deallocate(hoard)
+            print("finished")
+
+        threading.Thread(target=probe.allocate, args=(pool, 1 << 20), daemon=True).start()
+        inside.wait()
+    """)
+    assert (result.returncode, result.stdout) == (0, "finished\n[50, 50, 50, 50]\n"), (
+        result.stderr
+    )
+
+
 def test_a_module_built_for_a_later_version_is_refused(tmp_path):
     header = Path(cupy_pools.get_include(), "cupy_pools.h").read_text()
     (tmp_path / "cupy_pools.h").write_text(header.replace("C_VERSION 1", "C_VERSION 2"))
