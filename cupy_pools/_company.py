@@ -4,7 +4,6 @@ Releasing waits for the whole device. That can deadlock a program whose streams,
 ranks wait for each other, and MPI keeps released buffers mapped in their receivers.
 """
 
-from cupy_pools._launcher import _LAUNCHER_VARIABLES as _LAUNCHER_VARIABLES
 from cupy_pools._launcher import launch
 
 

@@ -1,5 +1,6 @@
 """Puts our pools in the place of CuPy's, and takes them out again."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TextIO
@@ -7,6 +8,7 @@ from typing import Any, Literal, TextIO
 from cupy_pools._device_pool import MemoryPool, import_cupy
 from cupy_pools._exit_report import Destination, at_exit, choose_destination, deliver
 from cupy_pools._installed import installed_pinned_pool, installed_pool, stack
+from cupy_pools._launcher import own_path
 from cupy_pools._options import explains_keywords, options_from_environment
 from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._report import PathLike, Report
@@ -139,7 +141,7 @@ def uninstall() -> None:
 
 def report(file: TextIO | PathLike | None = None) -> None:
     """Write the report to standard error, an open file or a path (JSON for .json)."""
-    current_report().write(file)
+    current_report().write(own_path(file) if isinstance(file, str | os.PathLike) else file)
 
 
 def current_report() -> Report:

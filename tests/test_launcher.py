@@ -88,6 +88,13 @@ def test_a_malformed_rank_loses_nothing(launched, capsys, text):
     assert name.endswith(f"-{os.getpid()}.txt")
 
 
+def test_an_explicit_report_goes_to_the_ranks_own_file(launched):
+    launched(PMI_RANK=1)
+    cupy_pools.report("a.json")
+    cupy_pools.report(Path("b{rank}.txt"))
+    assert sorted(os.listdir()) == ["a.rank1.json", "b1.txt"]
+
+
 def test_a_later_rank_prints_only_what_it_could_not_write(launched, capsys):
     launched(PMI_RANK=1)
     deliver(current_report(), True)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import cupy_pools
-from cupy_pools._company import _LAUNCHER_VARIABLES
+from cupy_pools._launcher import _LAUNCHER_VARIABLES
 from cupy_pools._options import options_from_environment
 from cupy_pools._simulated.streams import ExternalStream
 
