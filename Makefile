@@ -44,7 +44,10 @@ sanitize: $(SANITIZED)/.installed $(VENV)/.test $(CUPY)
 
 benchmark: $(VENV)/.installed $(CUPY)
 	$(BIN)/python benchmarks/engine.py
-	$(if $(HAS_DRIVER),$(BIN)/python benchmarks/allocators.py)
+	$(BIN)/python benchmarks/sites.py
+	$(BIN)/python benchmarks/host_memory.py
+	$(if $(HAS_DRIVER),for name in allocators fit lattice; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done)
 
 clean:
 	rm -rf $(VENV) build
@@ -57,11 +60,12 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	touch $@
 
 $(VENV)/.test: | $(BIN)/python
-	$(PIP) install 'pytest>=8' 'hypothesis>=6.100'
+	$(PIP) install 'pytest>=8' 'hypothesis>=6.100' 'matplotlib>=3.7' nbclient ipykernel \
+		mpi4py distributed
 	touch $@
 
 $(VENV)/.lint: | $(BIN)/python
-	$(PIP) install 'ruff~=0.17.0' 'cython-lint~=0.22.0' 'mypy~=2.5.0'
+	$(PIP) install 'ruff~=0.17.0' 'cython-lint~=0.22.0' 'mypy~=2.5.0' 'matplotlib>=3.7'
 	touch $@
 
 $(CUPY): | $(BIN)/python

@@ -65,6 +65,8 @@ def main() -> None:
             f"{stats.live_blocks:>12,}{hot:>8.0f}{anywhere:>10.0f}"
             f"{stats.mean_search_steps:>14.2f}{books:>13.0f}"
         )
+        for address in workload.live:
+            workload.pool.deallocate(address)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,12 @@ step_demo() { "$python" -m cupy_pools demo; }
 step_engine() { "$python" benchmarks/engine.py; }
 step_allocators() { "$python" benchmarks/allocators.py; }
 step_host_memory() { "$python" benchmarks/host_memory.py; }
+step_sites() { "$python" benchmarks/sites.py; }
 step_fit() { "$python" benchmarks/fit.py; }
 step_lattice() { "$python" benchmarks/lattice.py --warm-up && "$python" benchmarks/lattice.py; }
 
 [ $# -gt 0 ] || set -- simulated gpu per_thread whole_card stress demo engine allocators \
-  host_memory fit lattice
+  sites host_memory fit lattice
 status=0
 summary=
 for step in "$@"; do

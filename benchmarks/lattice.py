@@ -37,6 +37,7 @@ ROUNDS = {SMALL: 7, LARGE: 3}
 PROBE_ITERATIONS = 3
 ROOM_STEP = 1.02
 MOST_ROOM = 3
+MODEST_ROOM = 1.15
 TRIAL_SECONDS = 30.0
 
 
@@ -68,6 +69,7 @@ class Study:
         self.card = card
         self.timings: dict[tuple[wilson.Lattice, str], list[Outcome]] = {}
         self.least: dict[str, Outcome] = {}
+        self.modest: dict[str, Outcome] = {}
         self.refused: dict[str, int] = {}  # the most room in which each ran out of memory
         self.stopped: dict[str, str] = {}
         self.peak = 0
@@ -112,6 +114,16 @@ class Study:
             self.refused[allocator] = outcome.free_bytes
             room *= ROOM_STEP
 
+    def solve_in_modest_room(self, allocator: str) -> None:
+        room = int(MODEST_ROOM * self.peak)
+        self.modest[allocator] = self.card.trial(allocator, room, solver(LARGE), TRIAL_SECONDS)
+
+    def _modest_cells(self, allocator: str) -> tuple[str, str]:
+        outcome = self.modest.get(allocator)
+        if outcome is None or not solved(outcome):
+            return "not run" if outcome is None else "FAILED", "-"
+        return format_time(outcome.seconds), format_calls(outcome.calls)
+
     def _format_room(self, nbytes: int) -> str:
         return f"{nbytes // MIB} MiB, {nbytes / self.peak:.2f}x"
 
@@ -148,7 +160,10 @@ class Study:
         print(f"\n{self.card.name}, CuPy {cupy.__version__}, {TRIAL_SECONDS:g} s a trial")
         print(f"Live peak of {name_of(LARGE)}: {self.peak / MIB:.0f} MiB")
         labels = ["", "least memory", "  time there", "  calls there"]
-        columns = [[name, *self._memory_cells(name)] for name in ALLOCATORS]
+        labels += [f"time in {MODEST_ROOM}x", "  calls there"]
+        columns = [
+            [name, *self._memory_cells(name), *self._modest_cells(name)] for name in ALLOCATORS
+        ]
         for lattice in ROUNDS:
             labels += [f"{name_of(lattice)}, median", "  range", "  time / CuPy's", "  calls"]
             labels += ["  residual, iterations"]
@@ -159,10 +174,15 @@ class Study:
 
 
 def record(path: str) -> bool:
-    """Trace one whole solve of the small lattice."""
+    """Trace one whole solve of the large lattice, with its phases."""
     with cupy_pools.install(report=False), cupy_pools.trace(path):
-        result = wilson.run(cupy, SMALL)
-    print(f"traced {name_of(SMALL)} to {path}: residual {result.residual:.1e}", flush=True)
+        with cupy_pools.scope("set-up"):
+            dirac, source = wilson.set_up(cupy, LARGE)
+        with cupy_pools.scope("solve"):
+            solution, iterations = wilson.solve(dirac, source)
+        with cupy_pools.scope("measure"):
+            result = wilson.measure(dirac, source, solution, iterations)
+    print(f"traced {name_of(LARGE)} to {path}: residual {result.residual:.1e}", flush=True)
     return result.converged
 
 
@@ -172,8 +192,8 @@ def main(argv: list[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--warm-up", action="store_true", help="only compile the kernels")
-    parser.add_argument("--trace", metavar="FILE", help="also record one small solve")
-    parser.add_argument("--seconds", type=float, default=35, help="the time to plan for")
+    parser.add_argument("--trace", metavar="FILE", help="also record one large solve")
+    parser.add_argument("--seconds", type=float, default=90, help="the time to plan for")
     options = parser.parse_args(argv)
     if options.warm_up:
         result = wilson.run(cupy, TINY)
@@ -192,9 +212,11 @@ def main(argv: list[str] | None = None) -> int:
         study.time_solves(SMALL, share(0.2))
         for done, allocator in enumerate(ALLOCATORS):
             study.find_least_memory(allocator, share(1 / (len(ALLOCATORS) - done + 0.5)))
+            study.solve_in_modest_room(allocator)
         study.time_solves(LARGE, share(1))
     finally:  # the trials so far are worth their table, whatever stopped the rest
         converged = study.summarise()
+    study.card.leave(None)
     traced = options.trace is None or record(options.trace)
     return 0 if converged and traced and not study.card.errors else 1
 

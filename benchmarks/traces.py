@@ -25,6 +25,8 @@ def churn(pool, events: int) -> float:
         index = rng.randrange(LIVE_BLOCKS)
         pool.deallocate(live[index])
         live[index] = pool.allocate(int(2 ** rng.uniform(9, 26)))
+    for address in live:
+        pool.deallocate(address)
     return time.process_time() - start
 
 

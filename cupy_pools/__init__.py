@@ -1,8 +1,10 @@
 """A faster, safer memory pool for CuPy. Start with `cupy_pools.install()`."""
 
 import sys as _sys
+from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 from pkgutil import extend_path as _extend_path
+from types import ModuleType as _ModuleType
 
 if _sys.platform != "linux":
     raise ImportError(f"cupy_pools runs on Linux only, not on {_sys.platform}")
@@ -44,3 +46,10 @@ __all__ = [
     "trace",
     "uninstall",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Import these modules at their first use, since one needs an optional package."""
+    if name not in ("dask", "ipc", "mpi"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(f"{__name__}.{name}")

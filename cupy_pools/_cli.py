@@ -108,6 +108,12 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     plot.add_argument(
         "--capacity", metavar="SIZE", help="the memory free for the job (default: plenty)"
     )
+    plot.add_argument(
+        "--over",
+        choices=("time", "events"),
+        default="time",
+        help="the horizontal axis; events hides pauses such as compiling",
+    )
     _add_pool_options(plot)
     commands.add_parser(
         "info", help="show this machine's GPUs, NUMA nodes, huge pages and shared memory"
@@ -186,7 +192,9 @@ def _plot(arguments: argparse.Namespace) -> Callable[[], int]:
     from cupy_pools._plot_command import run_plot
 
     capacity, options = _capacity(arguments), _pool_flags(arguments)
-    return functools.partial(run_plot, arguments.file, arguments.output, capacity, options)
+    return functools.partial(
+        run_plot, arguments.file, arguments.output, capacity, options, arguments.over
+    )
 
 
 def _info(arguments: argparse.Namespace) -> Callable[[], int]:

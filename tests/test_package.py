@@ -39,6 +39,17 @@ def test_host_pools_need_no_cupy(python):
     assert "install cupy-cuda12x or cupy-cuda13x" in result.stderr
 
 
+def test_modules_load_at_their_first_use(python):
+    result = python(
+        code="""
+        import sys, cupy_pools
+        print(cupy_pools.mpi.report.__name__, cupy_pools.ipc.export.__name__)
+        print(hasattr(cupy_pools, "slurm"), {"cupy", "distributed", "mpi4py"} & set(sys.modules))
+        """
+    )
+    assert result.stdout == "report export\nFalse set()\n", result.stderr
+
+
 def test_nothing_is_public_by_accident():
     public = [name for name in dir(cupy_pools) if not name.startswith("_")]
     assert sorted(set(public) - {"dask", "ipc", "mpi"}) == sorted(cupy_pools.__all__)
