@@ -40,6 +40,14 @@ class Eviction:
             idle = [segment for segment in survey(pool.heap) if not segment.is_reserve]
             self._evict(pool, idle, _excess(pool, size, outlook))
 
+    def room_without_releasing(self, pool: DevicePool, outlook: Outlook) -> int | None:
+        """Return how much can be added before anything must go. None under a cap."""
+        if self._cap is not None:
+            return None
+        if self._is_auto and self.is_alone(pool):
+            return max(min(outlook.room, -_excess(pool, 0, outlook)), 0)
+        return outlook.room
+
     def review(self, pool: DevicePool) -> None:
         """Apply the cap to a job that no longer misses, sparing what it goes on using."""
         if self._cap is not None:

@@ -12,6 +12,7 @@ from cupy_pools._pinning import MAPPED, PORTABLE, HostAllocation, Registration
 
 class HostSource:
     is_idle = True
+    is_paged = False
     is_pinned = False
     free_label = "available"
 

@@ -10,6 +10,8 @@ from cupy_pools._sizes import LARGEST_SIZE
 class Source(Protocol):
     is_idle: bool
     """Whether no kernel can be using a new segment, or one that has been released."""
+    is_paged: bool
+    """Whether segments can be cut and resized, and releasing one waits for nothing."""
     is_pinned: bool
     free_label: str
     """What an error calls `free_memory`."""
@@ -40,6 +42,7 @@ class Source(Protocol):
 class DeviceSource:
     """The driver, or any CuPy allocator, on one device."""
 
+    is_paged = False
     is_pinned = False
     free_label = "driver-free"
 
@@ -59,12 +62,15 @@ class DeviceSource:
         self._may_oversubscribe = False
 
     def acquire(self, nbytes: int) -> Memory | None:
+        return self._acquire(self._allocate, nbytes)
+
+    def _acquire(self, allocate: Callable[[int], Memory], nbytes: int) -> Memory | None:
         hooks = list(self._driver.memory_hooks().values())
         for hook in hooks:
             hook.alloc_preprocess(device_id=self._device, mem_size=nbytes)
         memory = None
         try:
-            memory = self._allocate(nbytes)
+            memory = allocate(nbytes)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

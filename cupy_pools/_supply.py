@@ -21,6 +21,7 @@ from cupy_pools._native.heap import (
     Heap,
 )
 from cupy_pools._native.host_pool import HostPool
+from cupy_pools._native.paging import nearest_idle_segment
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.request import Request
 from cupy_pools._options import MaxIdle
@@ -106,6 +107,10 @@ class Supply:
             pool.share()
             if self._reuse(request):
                 return True
+        if self.source.is_paged and tier == SINGLE_TIER:
+            if self._resize(pool, request, size, outlook):
+                return True
+        if request.size > outlook.room:
             self._eviction.make_room(pool, size, outlook)
         else:
             self._eviction.keep_within_max_idle(pool, size, outlook)
@@ -117,6 +122,17 @@ class Supply:
         return request.take() or (
             must_split and request.split_idle_segment(request.size * SPLIT_RATIO)
         )
+
+    def _resize(self, pool: DevicePool, request: Request, size: int, outlook: Outlook) -> bool:
+        """Where a segment would have to go, keep most of its pages for the new one."""
+        room = self._eviction.room_without_releasing(pool, outlook)
+        if room is None or size <= room or request.is_captured:
+            return False
+        donor = nearest_idle_segment(pool.heap, size, room)
+        if donor is None:
+            return False
+        self._policy.note_eviction(donor.size)
+        return request.resize(pool, donor, size)
 
     def _avoid_pinning(self, pool: DevicePool, request: Request) -> bool:
         """Pinning is slow enough to be worth two more looks, if neither keeps us waiting."""

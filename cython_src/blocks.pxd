@@ -23,6 +23,7 @@ cdef Block* add_segment(
     Engine* engine, Arena* arena, uintptr_t address, size_t size, int tier
 ) noexcept
 cdef void free_slack(Engine* engine, Block* slack) noexcept
+cdef Block* sever(Engine* engine, Block* block, uintptr_t address) noexcept
 cdef void remove_segment(Engine* engine, Block* first) noexcept
 cdef void transfer(Engine* engine, Arena* source, Arena* heir, uint32_t before) noexcept
 cdef size_t largest_free(Arena* arena) noexcept

@@ -228,6 +228,31 @@ cdef void free_slack(Engine* engine, Block* slack) noexcept:
     change_tier(engine, slack.before, SPLIT)
 
 
+cdef inline void rejoin_if_whole(Engine* engine, Block* block) noexcept:
+    if block.tier != SPLIT or block.before != NULL or block.after != NULL:
+        return
+    if block.state == FREE:
+        unlist(engine, block)
+    change_tier(engine, block, SINGLE)
+    if block.state == FREE:
+        list_as_free(engine, block)
+
+
+cdef Block* sever(Engine* engine, Block* block, uintptr_t address) noexcept:
+    """Start a new segment at a block, or within a free one. Return its first block."""
+    cdef Block* lower = block.before
+    if address != block.address:
+        lower = block
+        unlist(engine, lower)
+        block = split_at(engine, lower, address - lower.address)
+        list_as_free(engine, lower)
+        list_as_free(engine, block)
+    lower.after = block.before = NULL
+    rejoin_if_whole(engine, lower)
+    rejoin_if_whole(engine, block)
+    return block
+
+
 cdef void remove_segment(Engine* engine, Block* first) noexcept:
     """Forget a segment whose blocks are all free."""
     cdef Block* block

@@ -104,6 +104,7 @@ cdef class Heap:
         self.streams = streams
         self.source = source
         self.source_is_idle = source.is_idle
+        self.source_is_paged = source.is_paged
         self.granule = ALIGNMENT
         self.segments = {}
         self.lanes = {}

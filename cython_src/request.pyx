@@ -6,7 +6,9 @@ from libc.string cimport memset
 
 from .heap cimport Ceilings
 from .nodes cimport SINGLE, TIERS
-from .segments cimport grow, open_slack
+from .paging cimport resize
+from .pool cimport DevicePool
+from .segments cimport Segment, grow, open_slack
 
 
 @cython.final
@@ -57,3 +59,10 @@ cdef class Request:
             return False
         self.grew = True
         return self.take() or self.cut(tier, size, 0)
+
+    def resize(self, DevicePool pool not None, Segment donor not None, size_t size):
+        """Like `grow`, but from the pages of an idle segment."""
+        if not resize(self.heap, self.lane, donor, size, pool.wait_for_release()):
+            return False
+        self.grew = True
+        return self.take() or self.cut(SINGLE, size, 0)

@@ -8,7 +8,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport UINT32_MAX
 
 from .blocks cimport add_segment, free_slack, give_back, remove_segment
-from .nodes cimport ALIGNMENT, FREE, RESERVE, SLACK, STALE, Arena, stock_nodes
+from .nodes cimport ALIGNMENT, FREE, RESERVE, SLACK, SMALL, STALE, Arena, stock_nodes
 from .slabs cimport close_empty_slabs
 from .streams cimport is_inherited
 
@@ -35,8 +35,6 @@ cdef bint fits(Heap heap, size_t size) noexcept:
 cdef bint grow(Heap heap, Lane lane, size_t size, int tier) except -1:
     """Add a segment that `lane` can use. Return False if there is no room."""
     cdef Segment segment = Segment()
-    cdef Arena* arena = lane.commons if heap.source_is_idle else &lane.arena
-    cdef size_t address
     segment.streams = heap.streams
     segment.size = size
     call = (segment, threading.get_ident())
@@ -45,37 +43,63 @@ cdef bint grow(Heap heap, Lane lane, size_t size, int tier) except -1:
     heap.calls_in_flight.add(call)
     heap.bytes_in_flight += size
     try:
-        segment.memory = heap.source.acquire(size)
+        if heap.source_is_paged and tier == SMALL:
+            segment.memory = heap.source.acquire_small(size)
+        else:
+            segment.memory = heap.source.acquire(size)
         if segment.memory is None:
             return False
-        address = segment.memory.ptr
+        segment.address = segment.memory.ptr
     finally:
         heap.bytes_in_flight -= size
         heap.calls_in_flight.remove(call)
+    return enrol(heap, lane, segment, tier)
+
+
+cdef bint enrol(Heap heap, Lane lane, Segment segment, int tier) except -1:
+    cdef Arena* arena = lane.commons if heap.source_is_idle else &lane.arena
     if not stock_nodes(&heap.engine):
         raise MemoryError("no host memory is left for the pool's own books")
     heap.segments[segment] = None
-    segment.first = add_segment(&heap.engine, arena, address, size, tier)
+    segment.first = add_segment(&heap.engine, arena, segment.address, segment.size, tier)
     if not heap.source_is_idle:
         segment.first.epoch = heap.streams.epoch  # a barrier under way does not cover it
-    heap.reserved_bytes += size
+    heap.reserved_bytes += segment.size
     heap.peak_reserved_bytes = max(heap.peak_reserved_bytes, heap.reserved_bytes)
     heap.driver_allocations += 1
     return True
+
+
+cdef forget(Heap heap, Segment segment):
+    """Take an idle segment off the books, and return its memory."""
+    memory = segment.memory
+    segment.memory = None
+    del heap.segments[segment]
+    remove_segment(&heap.engine, segment.first)
+    segment.first = NULL
+    heap.reserved_bytes -= segment.size
+    if heap.source_is_paged:
+        memory.is_settled = True  # such a heap releases only what a barrier has passed
+    return memory
+
+
+cdef bint is_releasable(Heap heap, Block* block, Lane only, unsigned int before) noexcept:
+    if block.epoch >= before:
+        return False
+    if block.arena == &heap.shared:
+        return True
+    if (<Lane>block.arena.owner).graph is not None:
+        return False
+    return only is None or block.arena == &only.arena
 
 
 cdef bint is_idle(Heap heap, Segment segment, Lane only, unsigned int before) noexcept:
     cdef Block* block = segment.first
     cdef bint wanted = only is None
     while block != NULL:
-        if block.state != FREE or block.epoch >= before:
+        if block.state != FREE or not is_releasable(heap, block, only, before):
             return False
-        if block.arena != &heap.shared:
-            if (<Lane>block.arena.owner).graph is not None:
-                return False
-            if only is not None and block.arena != &only.arena:
-                return False
-            wanted = True
+        wanted |= block.arena != &heap.shared
         block = block.after
     return wanted and segment.first != NULL
 
@@ -121,20 +145,23 @@ cdef size_t release(
         if not is_idle(heap, segment, only, before):
             continue
         heap.calls_in_flight.add(call)
-        del heap.segments[segment]
-        remove_segment(&heap.engine, segment.first)
-        segment.first = NULL
-        heap.reserved_bytes -= segment.size
+        _memory = forget(heap, segment)
         heap.bytes_in_flight += segment.size
-        _displaced = segment.memory
-        segment.memory = None
-        _displaced = None
+        _memory = None
         heap.bytes_in_flight -= segment.size
         heap.driver_releases += 1
         heap.calls_in_flight.remove(call)
         released += segment.size
     heap.sweep_lanes()
     return released
+
+
+cdef void return_slack(Heap heap, Block* slack) noexcept:
+    free_slack(&heap.engine, slack)
+    if slack.arena == &heap.shared:  # which has no lane for `put_back` to look at
+        give_back(&heap.engine, slack)
+    else:
+        heap.put_back(slack)
 
 
 cdef bint open_slack(Heap heap, Lane lane, size_t size) except -1:
@@ -157,11 +184,7 @@ cdef bint open_slack(Heap heap, Lane lane, size_t size) except -1:
             best = slack
     if best == NULL:
         return False
-    free_slack(&heap.engine, best)
-    if best.arena == &heap.shared:  # which has no lane for `put_back` to look at
-        give_back(&heap.engine, best)
-    else:
-        heap.put_back(best)
+    return_slack(heap, best)
     return True
 
 

@@ -1,5 +1,8 @@
 from typing import final
 
+from cupy_pools._native.pool import DevicePool
+from cupy_pools._native.segments import Segment
+
 @final
 class Request:
     size: int
@@ -11,3 +14,4 @@ class Request:
     def split_idle_segment(self, largest: int) -> bool: ...
     def open_slack(self) -> bool: ...
     def grow(self, size: int, tier: int) -> bool: ...
+    def resize(self, pool: DevicePool, donor: Segment, size: int) -> bool: ...

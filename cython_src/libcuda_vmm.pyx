@@ -1,0 +1,179 @@
+"""CUDA's virtual memory management on one device, none of which CuPy wraps."""
+
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+
+cimport cython
+
+cdef enum:
+    OUT_OF_MEMORY = 2
+    HAS_VMM = 102
+    HAS_FILE_HANDLES = 103
+    HAS_RDMA = 110
+    PINNED = 1
+    FILE_HANDLE = 1
+    ON_DEVICE = 1
+    READ_WRITE = 3
+
+cdef struct Properties:  # CUmemAllocationProp
+    int type
+    int handle_types
+    int location_type
+    int device
+    void* windows_only
+    unsigned char compression
+    unsigned char rdma
+    unsigned char unused[6]
+
+cdef struct Access:  # CUmemAccessDesc
+    int location_type
+    int device
+    int flags
+
+cdef struct Functions:
+    int (*attribute)(int*, int, int) noexcept nogil
+    int (*can_access)(int*, int, int) noexcept nogil
+    int (*granularity)(size_t*, const Properties*, int) noexcept nogil
+    int (*reserve)(uint64_t*, size_t, size_t, uint64_t, uint64_t) noexcept nogil
+    int (*free_addresses)(uint64_t, size_t) noexcept nogil
+    int (*create)(uint64_t*, size_t, const Properties*, uint64_t) noexcept nogil
+    int (*release)(uint64_t) noexcept nogil
+    int (*map)(uint64_t, size_t, size_t, uint64_t, uint64_t) noexcept nogil
+    int (*unmap)(uint64_t, size_t) noexcept nogil
+    int (*set_access)(uint64_t, size_t, const Access*, size_t) noexcept nogil
+    int (*error_name)(int, const char**) noexcept nogil
+
+cdef Functions cu
+
+
+cdef int bind(void* library, const char* name, void* function) except -1:
+    cdef void* address = dlsym(library, name)
+    if address == NULL:
+        raise RuntimeError(f"the CUDA driver has no {name.decode()}")
+    (<void**>function)[0] = address
+    return 0
+
+
+cdef int load() except -1:
+    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
+    if library == NULL:
+        raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
+    bind(library, "cuDeviceGetAttribute", &cu.attribute)
+    bind(library, "cuDeviceCanAccessPeer", &cu.can_access)
+    bind(library, "cuMemGetAllocationGranularity", &cu.granularity)
+    bind(library, "cuMemAddressReserve", &cu.reserve)
+    bind(library, "cuMemAddressFree", &cu.free_addresses)
+    bind(library, "cuMemCreate", &cu.create)
+    bind(library, "cuMemRelease", &cu.release)
+    bind(library, "cuMemMap", &cu.map)
+    bind(library, "cuMemUnmap", &cu.unmap)
+    bind(library, "cuMemSetAccess", &cu.set_access)
+    bind(library, "cuGetErrorName", &cu.error_name)
+    return 0
+
+
+cdef int check(int status, str call) except -1:
+    cdef const char* name = NULL
+    if status == 0:
+        return 0
+    cu.error_name(status, &name)
+    error = MemoryError if status == OUT_OF_MEMORY else RuntimeError
+    raise error(f"{call} failed: {name.decode() if name != NULL else status}")
+
+
+cdef bint has(int device, int attribute) noexcept:
+    cdef int value = 0
+    return cu.attribute(&value, attribute, device) == 0 and value != 0
+
+
+def is_supported(int device):
+    load()
+    return has(device, HAS_VMM)
+
+
+@cython.final
+cdef class CudaVirtualMemory:
+    """Implements `VirtualMemory`."""
+
+    cdef Properties properties
+    cdef Access* users
+    cdef size_t user_count
+    cdef readonly size_t granularity
+    cdef readonly tuple peers
+
+    def __cinit__(self, int device, int device_count):
+        cdef int other, can_access = 0
+        load()
+        self.properties.type = PINNED
+        self.properties.location_type = ON_DEVICE
+        self.properties.device = device
+        # Without these, MPI libraries stage through the host what they could send directly.
+        self.properties.handle_types = FILE_HANDLE if has(device, HAS_FILE_HANDLES) else 0
+        self.properties.rdma = has(device, HAS_RDMA)
+        check(
+            cu.granularity(&self.granularity, &self.properties, 0),
+            "cuMemGetAllocationGranularity",
+        )
+        peers = []
+        for other in range(device_count):
+            if other != device:
+                check(cu.can_access(&can_access, other, device), "cuDeviceCanAccessPeer")
+                if can_access:
+                    peers.append(other)
+        self.peers = tuple(peers)
+        self.users = <Access*>calloc(len(peers) + 1, sizeof(Access))
+        if self.users == NULL:
+            raise MemoryError
+        for other in (device, *peers):
+            self.users[self.user_count] = Access(ON_DEVICE, other, READ_WRITE)
+            self.user_count += 1
+
+    def __dealloc__(self):
+        free(self.users)
+
+    def reserve_addresses(self, size_t nbytes):
+        cdef uint64_t address = 0
+        cdef int status
+        with nogil:
+            status = cu.reserve(&address, nbytes, 0, 0, 0)
+        check(status, "cuMemAddressReserve")
+        return address
+
+    def free_addresses(self, uint64_t address, size_t nbytes):
+        cdef int status
+        with nogil:
+            status = cu.free_addresses(address, nbytes)
+        check(status, "cuMemAddressFree")
+
+    def create(self, size_t nbytes):
+        cdef uint64_t handle = 0
+        cdef int status
+        with nogil:
+            status = cu.create(&handle, nbytes, &self.properties, 0)
+        check(status, "cuMemCreate")
+        return handle
+
+    def release(self, uint64_t handle):
+        cdef int status
+        with nogil:
+            status = cu.release(handle)
+        check(status, "cuMemRelease")
+
+    def map(self, uint64_t address, size_t nbytes, uint64_t handle):
+        cdef int status
+        with nogil:
+            status = cu.map(address, nbytes, 0, handle, 0)
+        check(status, "cuMemMap")
+
+    def unmap(self, uint64_t address, size_t nbytes):
+        cdef int status
+        with nogil:
+            status = cu.unmap(address, nbytes)
+        check(status, "cuMemUnmap")
+
+    def grant_access(self, uint64_t address, size_t nbytes):
+        cdef int status
+        with nogil:
+            status = cu.set_access(address, nbytes, self.users, self.user_count)
+        check(status, "cuMemSetAccess")
