@@ -25,11 +25,11 @@ class SimulatedVirtualMemory:
     def __init__(self, gpu: "SimulatedGpu", device: int) -> None:
         self._gpu = gpu
         self._device = device
-        self._next_address = _FIRST_ADDRESS + (device << 51)
+        self._first_address = self._next_address = _FIRST_ADDRESS + (device << 51)
         self._freed: dict[int, list[int]] = {}
         self._handles: dict[int, int] = {}
         self._numbers = itertools.count(1)
-        self.peers = tuple(other for other in gpu.peers_of(device))
+        self.peers = tuple(gpu.peers_of(device))
         self.reserved: dict[int, int] = {}
         self.mapped: dict[int, int] = {}
         self.accessible: set[int] = set()
@@ -93,9 +93,9 @@ class SimulatedVirtualMemory:
         self._gpu.call("grant_access")
         self.accessible.update(self._pages(address, nbytes))
 
-    def is_usable(self, start: int, end: int) -> bool:
-        """Whether a kernel could use all of this range."""
-        for page in sorted(self.accessible):
-            if page <= start < page + self.mapped[page]:
-                start = page + self.mapped[page]
-        return start >= end
+    def check_use(self, start: int, end: int) -> None:
+        if self._first_address <= start < self._next_address:
+            for page, size in sorted(self.mapped.items()):
+                if page <= start < page + size and page in self.accessible:
+                    start = page + size
+            self._require(start >= end, f"a kernel faults at {start:#x}")
