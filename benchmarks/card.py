@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ from trials import (
     OURS,
     PAGE,
     TOO_SLOW,
+    TORCH,
+    VMM,
     Calls,
     Job,
     Outcome,
@@ -52,20 +55,46 @@ def _counted_cupy_pool() -> tuple[Any, Callable[[], Calls]]:
     return cupy.cuda.MemoryPool(allocate), lambda: (counts[0], counts[1])
 
 
+class _ExpandableSegments:
+    """PyTorch's allocator. It is the process's only one, and empty between trials."""
+
+    def __init__(self) -> None:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        import torch
+
+        def allocate(size: int, device: int) -> int:
+            stream = cupy.cuda.get_current_stream().ptr
+            return torch.cuda.caching_allocator_alloc(size, device, stream)
+
+        self.malloc = cupy.cuda.PythonFunctionAllocator(
+            allocate, lambda ptr, device: torch.cuda.caching_allocator_delete(ptr)
+        ).malloc
+        self.free_all_blocks = torch.cuda.empty_cache
+        self.total_bytes = torch.cuda.memory_reserved
+        torch.cuda.init()
+        sample = self.malloc(PAGE)
+        if not all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()):
+            raise RuntimeError("PyTorch does not use expandable segments here")
+        del sample
+        self.free_all_blocks()
+        gc.freeze()  # as in `warm_up`
+
+
 def _fresh_pool(allocator: str) -> tuple[Any, Callable[[], Calls | None]]:
     if allocator == CUPY:
         return _counted_cupy_pool()
     if allocator == ASYNC:  # it lives in the driver, which does not count for us
         return cupy.cuda.MemoryAsyncPool(), lambda: None
-    pool = cupy_pools.MemoryPool()
+    if allocator == TORCH:
+        return _ExpandableSegments(), lambda: None
+    pool = cupy_pools.MemoryPool(backing="vmm" if allocator == VMM else "malloc")
     return pool, lambda: calls_of(pool.stats())
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     """A kernel's launch or a library can run out as well as a pool."""
-    return isinstance(error, MemoryError) or any(
-        word in str(error) for word in ("MemoryAllocation", "OUT_OF_MEMORY", "ALLOC_FAILED")
-    )
+    words = ("MemoryAllocation", "OUT_OF_MEMORY", "ALLOC_FAILED", "CUDA out of memory")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
 
 
 @contextlib.contextmanager
@@ -141,8 +170,8 @@ class Card:
             if time.perf_counter() - start > time_limit:
                 raise _TimeIsUp
 
-        free = self.leave(room)
         pool, count_calls = _fresh_pool(allocator)
+        free = self.leave(room)
         with _installed(allocator, pool):
             start = time.perf_counter()
             # Only text leaves a handler: a traceback would keep the job's arrays alive.
@@ -158,5 +187,5 @@ class Card:
                     self.errors += 1
                     sys.excepthook(type(error), error, error.__traceback__)
             seconds = time.perf_counter() - start
-            stats = pool.stats() if allocator == OURS else None
+            stats = pool.stats() if allocator in (OURS, VMM) else None
             return Outcome(status, free, seconds, count_calls(), stats, value)

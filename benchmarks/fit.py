@@ -29,6 +29,7 @@ from trials import (
     OURS,
     PAGE,
     TOO_SLOW,
+    VMM,
     Outcome,
     Tick,
     calls_of,
@@ -79,8 +80,8 @@ class Case:
             yield room, self.outcomes[allocator, room]
 
 
-def predict(events: list[Event], capacity: int) -> Outcome:
-    replayed = replay_events(events, capacity)
+def predict(events: list[Event], capacity: int, allocator: str = OURS) -> Outcome:
+    replayed = replay_events(events, capacity, backing="vmm" if allocator == VMM else "malloc")
     status = ENDS if replayed.fits else NO_MEMORY
     return Outcome(status, capacity, calls=calls_of(replayed.stats), stats=replayed.stats)
 
@@ -163,8 +164,8 @@ class Study:
             f"{format_calls(outcome.calls)}"
         )
         decided = outcome.status in (ENDS, NO_MEMORY)
-        if allocator == OURS and decided and isinstance(self.device, Gpu):
-            replayed = predict(case.events, outcome.free_bytes)
+        if allocator in (OURS, VMM) and decided and isinstance(self.device, Gpu):
+            replayed = predict(case.events, outcome.free_bytes, allocator)
             self.predictions.append((outcome, replayed))
             verdict = "agrees" if replayed.status == outcome.status else "DISAGREES"
             row += f", replay {verdict} {format_calls(replayed.calls)}"
@@ -181,7 +182,6 @@ class Study:
             stopped += outcome.status == TOO_SLOW
             if stopped == 2:
                 break
-        self.attempt(case, allocator, AMPLE_ROOM)
 
     def conduct(self, cases: list[Case], others: list[Case], seconds: float) -> None:
         """The async pool can be very slow in little room, so it runs last."""
@@ -190,6 +190,7 @@ class Study:
         for allocator in (OURS, CUPY):
             for case in cases if allocator in self.device.allocators else ():
                 self.climb(case, allocator)
+                self.attempt(case, allocator, AMPLE_ROOM)
         for case in cases:
             for room in (TARGETS[case.shape], *TIGHT_ROOMS):
                 self.attempt(case, OURS, room)
@@ -200,6 +201,7 @@ class Study:
             now = time.monotonic()
             self.deadline = min(now + 2 * (end - now) / (len(cases) - done), end)
             self.climb(case, ASYNC)
+            self.attempt(case, ASYNC, AMPLE_ROOM)
 
 
 def describe(outcome: Outcome | None) -> str:
@@ -277,7 +279,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--simulated", action="store_true", help="replay ours, with no GPU")
     parser.add_argument("--seed", type=int, default=0, help="the first of four seeds")
     parser.add_argument("--seconds", type=float, default=52, help="start no trial after this")
-    parser.add_argument("--trial-seconds", type=float, default=2.5, help="stop a trial at this")
+    parser.add_argument("--trial-seconds", type=float, default=8, help="stop a trial at this")
     options = parser.parse_args(argv)
     cases, *others = (
         [Case(shape, seed, generate(seed, peak)) for shape, generate in SHAPES.items()]

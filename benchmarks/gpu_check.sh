@@ -16,7 +16,9 @@ step_simulated() { pytest --ignore tests/gpu; }
 workers=$("$python" -c 'import xdist; print("-n 6")' 2>/dev/null)
 step_gpu() { pytest tests/gpu -m "not stress and not whole_card" $workers --durations=3; }
 step_per_thread() { CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 step_gpu; }
-step_whole_card() { pytest tests/gpu -m whole_card; }
+step_gpu_vmm() { PYTEST_ADDOPTS="--backing vmm" step_gpu; }
+step_stress_vmm() { pytest tests/gpu -m stress -s --backing vmm -k "not cupys"; }
+step_whole_card() { pytest tests/gpu -m whole_card && pytest tests/gpu -m whole_card --backing vmm; }
 step_stress() { pytest tests/gpu -m stress -s; }
 step_demo() { "$python" -m cupy_pools demo; }
 step_engine() { "$python" benchmarks/engine.py; }
@@ -24,10 +26,12 @@ step_allocators() { "$python" benchmarks/allocators.py; }
 step_host_memory() { "$python" benchmarks/host_memory.py; }
 step_sites() { "$python" benchmarks/sites.py; }
 step_fit() { "$python" benchmarks/fit.py; }
+step_vmm() { "$python" benchmarks/vmm.py; }
+step_page_sizes() { "$python" benchmarks/vmm.py --page-sizes; }
 step_lattice() { "$python" benchmarks/lattice.py --warm-up && "$python" benchmarks/lattice.py; }
 
-[ $# -gt 0 ] || set -- simulated gpu per_thread whole_card stress demo engine allocators \
-  sites host_memory fit lattice
+[ $# -gt 0 ] || set -- simulated gpu per_thread gpu_vmm whole_card stress stress_vmm demo \
+  engine allocators sites host_memory fit vmm page_sizes lattice
 status=0
 summary=
 for step in "$@"; do

@@ -11,6 +11,7 @@ GIB = 1 << 30
 PAGE = 2 * MIB  # the driver hands out nothing smaller
 
 OURS, CUPY, ASYNC = ALLOCATORS = ("ours", "CuPy", "CuPy async")
+VMM, TORCH = "ours, vmm", "PyTorch"
 ENDS, NO_MEMORY, TOO_SLOW, ERROR = "ends", "out of memory", "time limit", "error"
 
 Tick = Callable[..., None]

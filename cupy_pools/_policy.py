@@ -74,7 +74,8 @@ class Policy:
     def _budget(self, capacity: int, peak: int) -> int:
         if self._is_looping and 10 * capacity >= 19 * peak:
             return capacity  # any less keeps some loops from ever settling
-        budget = capacity // 32
+        # Pages make a segment cheap to resize, so less needs to be risked.
+        budget = capacity // (128 if self._source.is_paged else 32)
         # A job near its capacity has no room to trade for speed, whatever it repeats.
         if 2 * capacity >= 3 * peak:
             if self._is_looping:

@@ -22,6 +22,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backing", choices=["malloc", "vmm"], default="malloc")
+
+
+@pytest.fixture(autouse=True)
+def backing(request, monkeypatch):
+    """The backing of every device pool that names neither one nor an allocator."""
+    chosen = request.config.getoption("--backing")
+    if chosen != "malloc":
+        if request.node.get_closest_marker("cudamalloc"):
+            pytest.skip("needs the default backing")
+        construct = cupy_pools.MemoryPool.__init__
+
+        def construct_on_chosen(self, allocator=None, **options):
+            if allocator is None:
+                options.setdefault("backing", chosen)
+            construct(self, allocator, **options)
+
+        monkeypatch.setattr(cupy_pools.MemoryPool, "__init__", construct_on_chosen)
+    return chosen
+
+
 @pytest.fixture(autouse=True)
 def sound_pools(monkeypatch):
     """Start from a clean environment, and end with every pool's books in order."""
@@ -72,11 +94,13 @@ def no_automatic_gc():
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, backing):
     """Run Python on this very build, in an empty folder: with `code`, or with arguments."""
     search_path = [str(Path(folder).parent) for folder in cupy_pools.__path__]
 
     def run(*arguments, code=None, cwd=tmp_path, **variables):
+        if backing != "malloc":
+            variables.setdefault("CUPY_POOLS_BACKING", backing)
         if code is not None:
             arguments = ("-c", textwrap.dedent(code), *arguments)
         return subprocess.run(

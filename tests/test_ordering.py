@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 
 import cupy_pools
+from cupy_pools import _vmm
 from cupy_pools._simulated.device import SimulatedFault, SimulatedGpu
 from cupy_pools._simulated.order import merge
 from cupy_pools._simulated.streams import ExternalStream, Stream
@@ -66,6 +67,7 @@ class Programs(RuleBasedStateMachine):
     """Every program here is correct on CuPy's pool, or within what we promise beyond it."""
 
     gpu_type = SimulatedGpu
+    backing = "malloc"
     record_stream = staticmethod(cupy_pools.record_stream)
 
     @initialize(
@@ -76,10 +78,15 @@ class Programs(RuleBasedStateMachine):
         granularity=st.sampled_from([512, 2 * MIB]),
     )
     def start(self, limit, reserve, per_thread, max_idle, granularity):
+        if self.backing == "vmm":
+            granularity = 2 * MIB
         self.gpu = self.gpu_type(
             24 * MIB, devices=2, per_thread_default=per_thread, granularity=granularity
         )
-        self.pool = self.gpu.pool(limit=limit, reserve=reserve, max_idle=max_idle)
+        self.gpu.has_peer_access = True
+        self.pool = self.gpu.pool(
+            limit=limit, reserve=reserve, max_idle=max_idle, backing=self.backing
+        )
         self.worker = ThreadPoolExecutor(1)
         self.streams, self.live, self.graphs = {}, [], []
         self.inputs_ready = collections.defaultdict(dict)
@@ -283,6 +290,22 @@ class Programs(RuleBasedStateMachine):
 
 TestPrograms = Programs.TestCase
 TestPrograms.settings = settings(max_examples=250, stateful_step_count=40)
+
+
+class ProgramsOnPages(Programs):
+    backing = "vmm"
+
+    def inject_fault(self):
+        """A barrier that fails as a segment dies has nobody to tell, so there is none."""
+
+    @rule(name=st.sampled_from(["reserve_addresses", "create", "map", "grant_access"]))
+    def interrupt_a_mapping(self, name):
+        self.gpu.fail(name, 1)
+
+
+def test_programs_on_pages(monkeypatch):
+    monkeypatch.setattr(_vmm, "LARGE_PAGE", 2 * MIB)
+    run_state_machine_as_test(ProgramsOnPages, settings=TestPrograms.settings)
 
 
 # A guard is switched off by hiding from the pool what that guard looks at, so the

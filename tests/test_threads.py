@@ -32,14 +32,17 @@ class Cycle:
         self.held = [self, *held]
 
 
-@pytest.mark.parametrize("per_thread_default", [False, True])
+@pytest.mark.parametrize(
+    ("per_thread_default", "options"),
+    [(False, {}), (True, {}), (False, {"backing": "vmm", "growth": "128MiB"})],
+)
 def test_eight_threads_swap_blocks_while_a_ninth_flushes(
-    make_gpu, restless_interpreter, per_thread_default
+    make_gpu, restless_interpreter, per_thread_default, options
 ):
     gpu = make_gpu(devices=2, per_thread_default=per_thread_default)
     gpu.on_call = lambda name: time.sleep(0)  # a real driver call releases the GIL
     gpu.on_destroy = lambda: time.sleep(0)
-    pool = gpu.pool(limit="2GiB")
+    pool = gpu.pool(limit="2GiB", **options)
     shared, spans, lock, done = [None] * 8, set(), threading.RLock(), threading.Event()
 
     class Owner:
@@ -174,12 +177,14 @@ def test_the_pool_may_be_used_while_it_lets_go_of_a_stream_or_an_event(gpu):
     assert len(seen) >= 6
 
 
-def test_an_interrupt_at_any_line_of_a_slow_path_loses_nothing(make_gpu):
+@pytest.mark.parametrize("kind", ["malloc", "vmm"])
+def test_an_interrupt_at_any_line_of_a_slow_path_loses_nothing(make_gpu, kind):
     package = str(Path(cupy_pools.__file__).parent)
 
     def interrupted_at(line):
         gpu = make_gpu()
-        pool, stream = gpu.pool(limit="8MiB", reserve="2MiB"), gpu.stream()
+        pool = gpu.pool(limit="8MiB", reserve="2MiB", backing=kind)
+        stream = gpu.stream()
         remaining = iter(range(line, -1, -1))
 
         def trace(frame, event, argument):

@@ -49,9 +49,9 @@ class SimulatedVirtualMemory:
     def reserve_addresses(self, nbytes: int) -> int:
         self._gpu.call("reserve_addresses")
         self._require(nbytes % self.granularity == 0, f"reserved {nbytes} bytes")
-        if self._freed.get(nbytes):
+        try:
             address = self._freed[nbytes].pop()
-        else:
+        except LookupError:
             address, self._next_address = self._next_address, self._next_address + nbytes
         self.reserved[address] = nbytes
         return address
@@ -73,7 +73,8 @@ class SimulatedVirtualMemory:
         return handle
 
     def release(self, handle: int) -> None:
-        self._gpu.allocated[self._device] -= self._handles.pop(handle)
+        nbytes = self._handles.pop(handle)
+        self._gpu.allocated[self._device] -= nbytes
         self._gpu.call("release")
 
     def map(self, address: int, nbytes: int, handle: int) -> None:

@@ -81,6 +81,7 @@ def test_dlpack_keeps_the_block_alive(pool):
 
 
 @pytest.mark.parametrize("size", [72, 100 * MIB])
+@pytest.mark.cudamalloc
 def test_a_legacy_ipc_handle_can_be_taken(pool, size):
     array = cupy.empty(size, cupy.uint8)
     assert len(cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr)) == 64

@@ -1,0 +1,13 @@
+from typing import final
+
+from cupy_pools._driver import VirtualMemory
+from cupy_pools._native.streams import Streams
+
+@final
+class Run:
+    ptr: int
+    def resize(self, page_size: int, size: int) -> Run: ...
+
+def map_run(
+    streams: Streams, device: int, memory: VirtualMemory, page_size: int, size: int
+) -> Run: ...
