@@ -39,6 +39,11 @@ def _add_pool_options(parser: argparse.ArgumentParser) -> None:
         const="0",
         help="let CUDA graphs share memory, as on CuPy's pool",
     )
+    parser.add_argument(
+        "--backing",
+        metavar="KIND",
+        help="malloc (the default), or vmm to fit whatever the order of allocations",
+    )
 
 
 def _add_job_options(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import cupy
 from cupy.cuda import memory_hook, runtime
 from cupy_backends.cuda.stream import get_default_stream_ptr
 
-from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Event, Memory
-from cupy_pools._native import libcuda
+from cupy_pools._driver import CUDA_OUT_OF_MEMORY, Event, Memory, VirtualMemory
+from cupy_pools._native import libcuda, libcuda_vmm
 from cupy_pools._native.stream_watch import watch_streams
 from cupy_pools._native.streams import Streams
 from cupy_pools._stream_table import find_stream_table
@@ -70,6 +70,11 @@ class CudaDriver:
     def malloc(self, nbytes: int) -> Memory:
         memory: Memory = cupy.cuda.Memory(nbytes)
         return memory
+
+    def virtual_memory(self, device: int) -> VirtualMemory | None:
+        if not libcuda_vmm.is_supported(device):
+            return None
+        return libcuda_vmm.CudaVirtualMemory(device, self.device_count())
 
     def barrier(self, device: int) -> None:
         # A device synchronise would destroy a capture in any thread, and nothing tells

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from cupy_pools._driver import Driver
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
-from cupy_pools._options import cupys_limit, explains_keywords
+from cupy_pools._options import cupys_limit, explains_keywords, parse_backing
 from cupy_pools._pool import Pool, parse_dtype, parse_shape
 from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
+from cupy_pools._vmm import PagedSource
 
 
 def import_cupy() -> ModuleType:
@@ -41,6 +42,8 @@ class MemoryPool(Pool, CupyFront):
         max_idle: The most idle memory to keep. "auto" keeps the pool under twice the live
             peak for as long as releasing is harmless; None releases only under pressure.
         protect_graphs: Whether memory that a CUDA graph uses is kept for that graph.
+        backing: "malloc", or "vmm" for memory whose idle pages can leave any hole. CUDA IPC
+            does not work on that.
         sites: Whether reports and errors show which lines held the memory.
     """
 
@@ -57,6 +60,7 @@ class MemoryPool(Pool, CupyFront):
         growth: SizeLike | None = None,
         max_idle: SizeLike | None = "auto",
         protect_graphs: bool = True,
+        backing: Literal["malloc", "vmm"] = "malloc",
         sites: bool = False,
     ) -> None:
         if allocator is not None and not callable(allocator):
@@ -66,6 +70,7 @@ class MemoryPool(Pool, CupyFront):
             )
         if protect_graphs not in (True, False):
             raise TypeError(f"protect_graphs={protect_graphs!r} is not True or False")
+        self._backing = check_backing(backing, allocator)
         import_cupy()
         from cupy_pools._layout import handle_factory
 
@@ -86,6 +91,8 @@ class MemoryPool(Pool, CupyFront):
         return cuda_driver().streams
 
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
+        if self._backing == "vmm":
+            return PagedSource(streams.driver, device, self._flushes)
         return DeviceSource(streams.driver, device, self._allocator, self._flushes)
 
     def _empty(self, shape: Any, dtype: Any) -> Any:
@@ -126,6 +133,13 @@ class MemoryPool(Pool, CupyFront):
         # Arrays from before install() return to the old pool, which nobody else flushes.
         if stream is None and self._flushes and not self._is_inherited():
             self._current().supply.source.flush_other_caches()
+
+
+def check_backing(backing: object, allocator: object) -> str:
+    chosen = parse_backing(backing, "backing")
+    if allocator is not None and chosen == "vmm":
+        raise ValueError("allocator and backing='vmm' both say where memory comes from")
+    return chosen
 
 
 def _limit_of(pool: Any) -> int:

@@ -34,6 +34,26 @@ class Lifetime(Protocol):
         """Whether the graph is destroyed and its launches have finished."""
 
 
+class VirtualMemory(Protocol):
+    """One device's pages and addresses. Nothing here waits for a kernel."""
+
+    @property
+    def granularity(self) -> int: ...
+    @property
+    def peers(self) -> tuple[int, ...]:
+        """The other devices to which `grant_access` opens the memory."""
+
+    def reserve_addresses(self, nbytes: int) -> int: ...
+    def free_addresses(self, address: int, nbytes: int) -> None: ...
+    def create(self, nbytes: int) -> int:
+        """Return the handle of a new page."""
+
+    def release(self, handle: int) -> None: ...
+    def map(self, address: int, nbytes: int, handle: int) -> None: ...
+    def unmap(self, address: int, nbytes: int) -> None: ...
+    def grant_access(self, address: int, nbytes: int) -> None: ...
+
+
 class Driver(Protocol):
     streams: Streams
     stream_type: type
@@ -61,6 +81,9 @@ class Driver(Protocol):
     def free_memory(self) -> int: ...
     def malloc(self, nbytes: int) -> Memory:
         """Allocate on the current device. Releasing the result waits for the device."""
+
+    def virtual_memory(self, device: int) -> VirtualMemory | None:
+        """Return None if the device has none."""
 
     def barrier(self, device: int) -> None:
         """Wait for all work on a device, without disturbing any capture."""

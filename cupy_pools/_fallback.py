@@ -6,7 +6,7 @@ from typing import Any
 from cupy_pools._device_pool import import_cupy
 from cupy_pools._host_pool import HostMemoryPool
 
-_DEVICE_ONLY = ("allocator", "protect_graphs")
+_DEVICE_ONLY = ("allocator", "backing", "protect_graphs")
 
 
 def why_no_gpu() -> str | None:

@@ -53,13 +53,18 @@ def hold(memory: Any) -> HeldBlock:
     for find_pools in (_living_engines, lambda: instances_of(DevicePool)):
         # With one pool on top of another, both may have a block just there.
         holds = [
-            block
+            (pool, block)
             for pool in find_pools()
             if pool.device == memory.device_id
             and (block := hold_block(pool, memory.ptr, memory.size)) is not None
         ]
+        if any(pool.supply.source.is_paged for pool, _ in holds):
+            raise ValueError(
+                "cannot export this array: CUDA IPC does not work on backing='vmm'. Export a "
+                "copy from a second, plain MemoryPool()"
+            )
         if holds:
-            return HeldBlock(memory.ptr, [memory, *holds])
+            return HeldBlock(memory.ptr, [memory, *(block for _, block in holds)])
     raise ValueError("cannot export this array: its memory has been freed")
 
 

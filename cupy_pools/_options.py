@@ -58,12 +58,20 @@ def parse_max_idle(value: object, name: str) -> MaxIdle:
         raise type(error)(f"{error}; or 'auto' or None") from None
 
 
+def parse_backing(value: object, name: str) -> str:
+    backing = value.strip().lower() if isinstance(value, str) else None
+    if backing not in ("malloc", "vmm"):
+        raise ValueError(f"{name}={value!r} is not 'malloc' or 'vmm'")
+    return backing
+
+
 POOL_OPTIONS: dict[str, Callable[[str, str], object]] = {
     "limit": parse_size,
     "reserve": parse_size,
     "growth": parse_growth,
     "max_idle": parse_max_idle,
     "protect_graphs": parse_switch,
+    "backing": parse_backing,
     "sites": parse_switch,
 }
 

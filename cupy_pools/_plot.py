@@ -45,6 +45,7 @@ def plot(
     reserve: SizeLike = 0,
     growth: SizeLike | None = None,
     max_idle: SizeLike | None = "auto",
+    backing: Literal["malloc", "vmm"] = "malloc",
 ) -> "Figure":
     """Return a matplotlib figure of where the memory went. Save it with `.savefig(path)`.
 
@@ -53,7 +54,7 @@ def plot(
             default the installed one, for its map now and its history if it is being traced.
         over: "events" gives each allocation the same width, and pauses none.
         capacity: The card that a trace is replayed on. Default: one with plenty of room.
-        limit, reserve, growth, max_idle: The options of the pool that replays a trace.
+        limit, reserve, growth, max_idle, backing: Options of the pool that replays a trace.
     """
     if over not in ("time", "events"):
         raise ValueError(f"over={over!r} is not 'time' or 'events'")
@@ -63,6 +64,8 @@ def plot(
     }
     if max_idle != "auto":
         options["max_idle"] = max_idle
+    if backing != "malloc":
+        options["backing"] = backing
     if source is None and (source := installed_pool()) is None:
         raise RuntimeError("no pool is installed: call cupy_pools.install(), or pass a pool")
     if isinstance(source, Trace):
@@ -131,6 +134,8 @@ def _history_of(pool: Pool, over: str) -> "History | None":
     }
     if engine.heap.limit:
         options["limit"] = engine.heap.limit
+    if engine.supply.source.is_paged:
+        options["backing"] = "vmm"
     if pool._max_idle != "auto":
         max_idle = pool._max_idle
         options["max_idle"] = max_idle.resolve(capacity) if isinstance(max_idle, Size) else None

@@ -8,6 +8,7 @@ from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.segments import idle_bytes
 from cupy_pools._sizes import format_size
 from cupy_pools._sources import Source
+from cupy_pools._vmm import would_fit_in_pages
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Shortage:
     others: int
     total: int
     has_reserve: bool
+    would_fit_in_pages: bool
     sites_now: list[Holding]
     sites_at_peak: list[Holding]
 
@@ -45,6 +47,7 @@ class Shortage:
             others=max(total - driver_free - counters["reserved_bytes"], 0),
             total=total,
             has_reserve=pool.heap.reserve_bytes > 0,
+            would_fit_in_pages=would_fit_in_pages(pool, source, requested),
             sites_now=from_rows(sites.holdings(False) if sites else ()),
             sites_at_peak=from_rows(sites.holdings(True) if sites else ()),
         )
@@ -73,6 +76,11 @@ class Shortage:
     def _advice(self) -> str:
         needed, obtainable = self.live + self.requested, self.total - self.others
         capacity = min(self.limit or obtainable, obtainable)
+        if self.would_fit_in_pages:
+            return (
+                "Pass backing='vmm', which would have served this request from the stranded "
+                "memory. CUDA IPC does not work on it."
+            )
         if self.graphs and needed + self.stranded <= capacity:
             return (
                 "Drop the graphs that you no longer launch, or pass protect_graphs=False to "

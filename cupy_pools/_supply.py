@@ -107,9 +107,9 @@ class Supply:
             pool.share()
             if self._reuse(request):
                 return True
-        if self.source.is_paged and tier == SINGLE_TIER:
-            if self._resize(pool, request, size, outlook):
-                return True
+        is_resizable = self.source.is_paged and tier == SINGLE_TIER
+        if is_resizable and self._resize(pool, request, size, outlook):
+            return True
         if request.size > outlook.room:
             self._eviction.make_room(pool, size, outlook)
         else:

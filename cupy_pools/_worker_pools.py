@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cupy_pools._device_pool import MemoryPool
+from cupy_pools._device_pool import MemoryPool, check_backing
 from cupy_pools._fallback import host_pool_like, why_no_gpu
 from cupy_pools._host_pool import HostMemoryPool
 from cupy_pools._install import Installation, install
@@ -30,6 +30,7 @@ class Settings:
             raise TypeError(f"allocator={device['allocator']!r} is not callable, or None")
         if device["protect_graphs"] not in (True, False):
             raise TypeError(f"protect_graphs={device['protect_graphs']!r} is not True or False")
+        check_backing(device["backing"], device["allocator"])
         host_pool_like(self.device)
         if self.pinned is not False:
             pinned = _with_defaults(PinnedMemoryPool, self.pinned)

@@ -8,6 +8,7 @@ from libc.stdint cimport SIZE_MAX, UINT32_MAX
 from .addresses cimport table_add, table_free, table_pop
 from .holds cimport Fence, Graph
 from .ledger cimport count_raw
+from .paging cimport detach_idle_pages
 from .request cimport Request
 from .segments cimport idle_segments, release
 from .streams cimport EXTERNAL, LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
@@ -373,8 +374,10 @@ cdef class DevicePool:
 
     cdef unsigned int wait_for_release(self) except 0:
         """Return the epoch before which a drop must lie for its segment to be released."""
-        # Unlike cudaFree, an upstream allocator may pass memory on at once.
-        return UINT32_MAX if self.heap.source_is_idle else self.holds.barrier()
+        # Unlike cudaFree, unmapping and an upstream allocator wait for nothing.
+        if self.heap.source_is_idle and not self.heap.source_is_paged:
+            return UINT32_MAX
+        return self.holds.barrier()
 
     def release(self, size_t keep=0, stream=None):
         """Release idle segments, largest first, until at most `keep` bytes are free."""
@@ -384,13 +387,16 @@ cdef class DevicePool:
             only = self.heap.lanes.get(self.streams.identify_given(stream))
             if only is None:
                 return 0
-        if self.free_bytes() + self.holds.waiting_bytes <= keep:
+        slack = self.heap.engine.slack_bytes if self.heap.source_is_paged else 0
+        if self.free_bytes() + self.holds.waiting_bytes + slack <= keep:
             return 0
         mode = self.streams.relax()
         try:
             if self.heap.source_is_idle and self.holds.waiting_bytes:
                 self.holds.barrier()
             before = self.wait_for_release()
+            if self.heap.source_is_paged:
+                detach_idle_pages(self.heap, only, before)
             idle = idle_segments(self.heap, only, before)
             idle.sort(key=attrgetter("size"), reverse=True)
             return release(self.heap, idle, only, max(self.free_bytes(), keep) - keep, before)

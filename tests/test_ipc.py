@@ -300,3 +300,8 @@ def test_neither_a_fork_nor_the_exit_calls_cuda(python):
         """
     )
     assert (result.returncode, result.stdout) == (0, "True\nTrue\n[]\n"), result.stderr
+
+
+def test_paged_memory_is_refused_with_the_alternative(gpu):
+    with pytest.raises(ValueError, match=r"backing='vmm'.*plain MemoryPool"):
+        ipc.export(empty(gpu.pool(backing="vmm"), 72))

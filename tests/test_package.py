@@ -44,7 +44,7 @@ def test_modules_load_at_their_first_use(python):
         code="""
         import sys, cupy_pools
         print(cupy_pools.mpi.report.__name__, cupy_pools.ipc.export.__name__)
-        print(hasattr(cupy_pools, "slurm"), {"cupy", "distributed", "mpi4py"} & set(sys.modules))
+        print(hasattr(cupy_pools, "slurm"), {"cupy", "dask", "mpi4py"} & set(sys.modules))
         """
     )
     assert result.stdout == "report export\nFalse set()\n", result.stderr

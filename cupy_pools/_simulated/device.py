@@ -17,10 +17,12 @@ from cupy_pools._simulated import streams as objects
 from cupy_pools._simulated.order import Array, Clock, OrderChecker, Timeline, covers, merge
 from cupy_pools._simulated.pool import RawPool
 from cupy_pools._simulated.sharing import Sharing
+from cupy_pools._simulated.virtual_memory import SimulatedVirtualMemory
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {
     *("malloc", "free", "barrier", "event_done", "stream_is_idle"),
+    *("reserve_addresses", "free_addresses", "create", "release", "map", "unmap"),
     *("host_register", "host_unregister", "host_alloc", "free_host"),
     *("ipc_handle", "ipc_open", "ipc_close"),
 }
@@ -36,10 +38,11 @@ class Allocation:
         self._device = device
         self.ptr = ptr
         self.size = size
-        gpu.allocated[device] += gpu.footprint(size)
+        self._footprint = gpu.footprint(size)  # first: threads can switch in a call
+        gpu.allocated[device] += self._footprint
 
     def __del__(self) -> None:
-        self._gpu.allocated[self._device] -= self._gpu.footprint(self.size)
+        self._gpu.allocated[self._device] -= self._footprint
         self._gpu.checker.check_release(self.ptr, self.ptr + self.size)
         self._gpu.finish_device(self._device)
         self._gpu.call("free")
@@ -87,6 +90,9 @@ class SimulatedGpu(Sharing):
         self.host_alloc_offset = 0
         self._host_allocations: dict[int, Mapping] = {}
         self.allocated = [0] * devices
+        self.has_virtual_memory = True
+        self.has_peer_access = False
+        self._virtual_memories: dict[int, SimulatedVirtualMemory] = {}
         self.violations: list[str] = []
         self.calls: collections.Counter[str] = collections.Counter()
         self.on_call: Callable[[str], object] = lambda name: None
@@ -152,6 +158,8 @@ class SimulatedGpu(Sharing):
     def touch(self, array: Array, *, announced: bool = True) -> None:
         """Queue, or capture, a kernel that uses the array on the current stream."""
         timeline = self._active_timeline()
+        for memory in list(self._virtual_memories.values()):
+            memory.check_use(array.start, array.end)
         if timeline.capture is not None:
             timeline.capture.arrays.append(array)
         else:
@@ -237,6 +245,10 @@ class SimulatedGpu(Sharing):
             if timeline.device == device:
                 self.observe(timeline.clock, wait=True)
 
+    def peers_of(self, device: int) -> list[int]:
+        others = range(len(self.allocated) if self.has_peer_access else 0)
+        return [other for other in others if other != device]
+
     def _outside_capture(self, name: str, handle: int) -> Timeline:
         self.call(name)
         timeline = self.timeline(handle)
@@ -279,6 +291,11 @@ class SimulatedGpu(Sharing):
         if self.allocated[device] + self.footprint(nbytes) > self.capacity:
             raise MemoryError("the simulated device is full")
         return Allocation(self, device, self.new_address(), nbytes)
+
+    def virtual_memory(self, device: int) -> SimulatedVirtualMemory | None:
+        if not self.has_virtual_memory:
+            return None
+        return self._virtual_memories.setdefault(device, SimulatedVirtualMemory(self, device))
 
     def barrier(self, device: int) -> None:
         self.finish_device(device)

@@ -2,14 +2,20 @@
 
 from cupy_pools._driver import Driver
 from cupy_pools._native.streams import Streams
+from cupy_pools._options import parse_backing
 from cupy_pools._pool import Pool
 from cupy_pools._sizes import SizeLike
 from cupy_pools._sources import DeviceSource
+from cupy_pools._vmm import PagedSource
 
 
 class _Source(DeviceSource):
     def out_of_memory(self, size: int, reserved: int, limit: int, details: str) -> Exception:
         return MemoryError(details)
+
+
+class _PagedSource(PagedSource, _Source):
+    pass
 
 
 class RawPool(Pool):
@@ -25,9 +31,11 @@ class RawPool(Pool):
         growth: SizeLike | None = None,
         max_idle: SizeLike | None = "auto",
         protect_graphs: bool = True,
+        backing: str = "malloc",
         sites: bool = False,
     ) -> None:
         self._driver = driver
+        self._backing = parse_backing(backing, "backing")
         self._protect_graphs = protect_graphs
         super().__init__(limit, reserve, growth, max_idle, sites)
 
@@ -35,4 +43,6 @@ class RawPool(Pool):
         return self._driver.streams
 
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
+        if self._backing == "vmm":
+            return _PagedSource(self._driver, device, [])
         return _Source(self._driver, device, None, [])

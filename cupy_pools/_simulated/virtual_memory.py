@@ -85,7 +85,8 @@ class SimulatedVirtualMemory:
 
     def unmap(self, address: int, nbytes: int) -> None:
         self._gpu.call("unmap")
-        self._gpu.check_unmapping(address, address + nbytes)
+        self._gpu.checker.check_release(address, address + nbytes)
+        self._gpu.check_unused(address, address + nbytes, "unmapped")
         for page in self._pages(address, nbytes):
             del self.mapped[page]
             self.accessible.discard(page)

@@ -10,6 +10,8 @@ from cupy.cuda import runtime
 import cupy_pools
 from cupy_pools import ipc
 
+pytestmark = pytest.mark.cudamalloc
+
 RECEIVER = """
     import pickle, cupy, numpy
     from cupy.cuda import runtime

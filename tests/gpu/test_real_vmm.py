@@ -66,3 +66,11 @@ def test_pages_are_fit_for_rdma_where_the_device_is():
     driver.cuMemRelease(handle)
     _, supported = driver.cuDeviceGetAttribute(driver.CUdevice_attribute(110), 0)
     assert properties.allocFlags.gpuDirectRDMACapable == supported
+
+
+def test_a_second_pool_serves_for_ipc():
+    install()
+    with pytest.raises(ValueError, match="backing='vmm'"):
+        cupy_pools.ipc.export(cupy.zeros(9))
+    with cupy.cuda.using_allocator(cupy_pools.MemoryPool(backing="malloc").malloc):
+        assert cupy_pools.ipc.export(cupy.zeros(9)).handle.shape == (9,)
