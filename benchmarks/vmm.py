@@ -130,7 +130,7 @@ def main() -> int:
         [Case(shape, seed, generate(seed, peak)) for shape, generate in SHAPES.items()]
         for seed, peak in enumerate((PEAK, *OTHER_PEAKS))
     )
-    gpu = Gpu(time_limit=10)
+    gpu = Gpu(time_limit=5)
     if options.page_sizes:
         print_table(page_sizes(gpu, cases))
         return 1 if gpu.card.errors else 0
