@@ -18,6 +18,7 @@ from cupy_pools._sources import Source
 
 ALIGNMENT = 512
 IDLE_ALLOWANCE = 256 * MIB  # what "auto" permits beyond twice the live peak
+SMALL_PAGE = 2 * MIB  # the least that a paged source takes from the card
 
 _FIRST_SMALL_SEGMENT = 2 * MIB
 _LARGEST_SMALL_SEGMENT = 64 * MIB
@@ -111,7 +112,13 @@ class Policy:
         if granule > _LARGEST_GRANULE:
             return round_up(size, granule), RESERVE_TIER
         if size < LARGE_REQUEST:
-            return round_up(max(size, _small_step(heap, outlook)), heap.granule), SMALL_TIER
+            step = _small_step(heap, outlook)
+            if self._source.is_paged and heap.limit:
+                # Each part of a page costs a whole one, so such steps must be few.
+                step = step // SMALL_PAGE * SMALL_PAGE or max(
+                    step, min(heap.small_bytes, SMALL_PAGE)
+                )
+            return round_up(max(size, step), heap.granule), SMALL_TIER
         whole = round_up(size, heap.granule)
         padded = round_up(size + size // 8, heap.granule)
         affordable = padded - size <= heap.unspent_budget()

@@ -25,7 +25,7 @@ from cupy_pools._native.paging import nearest_idle_segment
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.request import Request
 from cupy_pools._options import MaxIdle
-from cupy_pools._policy import ALIGNMENT, Outlook, Policy
+from cupy_pools._policy import ALIGNMENT, SMALL_PAGE, Outlook, Policy
 from cupy_pools._shortage import Shortage
 from cupy_pools._sizes import LARGEST_SIZE, Size, round_up
 from cupy_pools._sources import Source
@@ -114,7 +114,7 @@ class Supply:
             self._eviction.make_room(pool, size, outlook)
         else:
             self._eviction.keep_within_max_idle(pool, size, outlook)
-        return request.take() or self._grow(request, size, tier)
+        return request.take() or self._grow(pool.heap, request, size, tier)
 
     def _reuse(self, request: Request) -> bool:
         # Nothing is released during a capture, and its graph holds whatever it adds.
@@ -154,10 +154,15 @@ class Supply:
             return step, RESERVE_TIER
         return self._policy.segment_for(pool, request.size, outlook)
 
-    def _grow(self, request: Request, size: int, tier: int) -> bool:
+    def _grow(self, heap: Heap, request: Request, size: int, tier: int) -> bool:
         if not request.keeps_remainder and request.grow(size, tier):
             return True
         exact_tier = SMALL_TIER if request.size < LARGE_REQUEST else SINGLE_TIER
+        if self.source.is_paged and exact_tier == SMALL_TIER:
+            # Unlike cudaMalloc, such a source would give the rest of the page to nobody.
+            page = min(SMALL_PAGE, heap.room() // ALIGNMENT * ALIGNMENT)
+            if request.size < page < size and request.grow(page, SMALL_TIER):
+                return True
         is_untried = size != request.size or request.keeps_remainder
         return is_untried and request.grow(request.size, exact_tier)
 
@@ -175,7 +180,7 @@ class Supply:
             return True
         outlook = self._policy.assess(pool, request.size)
         size, tier = self._segment_for(pool, request, outlook)
-        if self._grow(request, size, tier) or self._cut_any_hole(pool, request):
+        if self._grow(pool.heap, request, size, tier) or self._cut_any_hole(pool, request):
             return True
         return isinstance(pool, HostPool) and pool.try_other_nodes(request, self._cut_any_hole)
 

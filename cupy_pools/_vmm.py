@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cupy_pools._driver import Driver, Memory
 from cupy_pools._native.paging import bytes_in_idle_pages
 from cupy_pools._native.pool import DevicePool
-from cupy_pools._native.runs import Run, map_run
+from cupy_pools._native.runs import Run, map_run, wait_for_peers
 from cupy_pools._sizes import MIB, round_up
 from cupy_pools._sources import DeviceSource, Source
 
@@ -40,6 +40,9 @@ class PagedSource(DeviceSource):
         """Give an idle run another size, with as few new pages as will do."""
         return self._acquire(functools.partial(run.resize, self._large_page), nbytes)
 
+    def wait_for_peers(self) -> None:
+        wait_for_peers(self._driver, self._memory)
+
     def _map(self, page_size: int, nbytes: int) -> Run:
         # Taking the rest of the card page by page, only to fail, would hurt its other users.
         if nbytes > page_size and nbytes > self._driver.free_memory():
@@ -54,6 +57,9 @@ def would_fit_in_pages(pool: DevicePool, source: Source, nbytes: int) -> bool:
     stranded = bytes_in_idle_pages(pool.heap, LARGE_PAGE)
     if not stranded:
         return False
-    memory = pool.streams.driver.virtual_memory(pool.device)
+    try:
+        memory = pool.streams.driver.virtual_memory(pool.device)
+    except RuntimeError:  # mere advice must not replace the error that callers catch
+        return False
     room = min(pool.heap.room(), source.free_memory())
     return memory is not None and round_up(nbytes, memory.granularity) <= stranded + room

@@ -11,10 +11,6 @@ from .slabs cimport close_empty_slabs
 
 cdef size_t SMALLEST_PAGE = 1 << 21
 
-cdef struct Hole:
-    uintptr_t start
-    uintptr_t end
-
 
 cdef inline bint is_unused(Heap heap, Block* block, Lane only, unsigned int before) noexcept:
     return (
@@ -23,25 +19,25 @@ cdef inline bint is_unused(Heap heap, Block* block, Lane only, unsigned int befo
     )
 
 
-cdef Hole next_hole(
-    Heap heap, Segment segment, uintptr_t position, Lane only, unsigned int before
-) noexcept:
-    """Return the first unused range from `position` that could hold a page, or 0 to 0."""
+cdef list holes_in(Heap heap, Segment segment, Lane only, unsigned int before):
+    """Return the start and end of each unused range that could hold a page."""
+    cdef list bounds = []  # flat, since making a tuple in mid-walk could call out
     cdef Block* block = segment.first
-    cdef Hole hole
+    cdef uintptr_t start, end
     while block != NULL:
-        if block.address < position or not is_unused(heap, block, only, before):
+        if not is_unused(heap, block, only, before):
             block = block.after
             continue
-        hole.start = block.address
+        start = end = block.address
         while block != NULL and is_unused(heap, block, only, before):
-            hole.end = block.address + block.size
+            end += block.size
             block = block.after
         if block == NULL:  # a segment's last page is mapped whole, whatever its size
-            hole.end += -hole.end % SMALLEST_PAGE
-        if hole.end - hole.start >= SMALLEST_PAGE:
-            return hole
-    return Hole(0, 0)
+            end += -end % SMALLEST_PAGE
+        if end - start >= SMALLEST_PAGE:
+            bounds.append(start)
+            bounds.append(end)
+    return list(zip(bounds[::2], bounds[1::2])) if bounds else bounds
 
 
 cdef Block* block_at(Segment segment, uintptr_t address) noexcept:
@@ -80,14 +76,12 @@ cdef Segment cut(Heap heap, Segment segment, memory, uintptr_t address):
 
 
 cdef int detach_from(Heap heap, Segment segment, Lane only, unsigned int before) except -1:
-    cdef Hole hole = Hole(0, 0)
     cdef uintptr_t start, end
-    while segment is not None:
-        hole = next_hole(heap, segment, hole.end, only, before)
-        if hole.end == 0:
+    for start, end in holes_in(heap, segment, only, before):
+        memory = None if segment is None else segment.memory
+        if memory is None:  # someone else has used or released it meanwhile
             break
-        memory = segment.memory
-        start, end = memory.pages_within(hole.start, hole.end)
+        start, end = memory.pages_within(start, end)
         if start < end and start != segment.address:
             segment = cut(heap, segment, memory, start)
             memory = None if segment is None else segment.memory
@@ -110,17 +104,16 @@ cdef int detach_idle_pages(Heap heap, Lane only, unsigned int before) except -1:
 def bytes_in_idle_pages(Heap heap not None, size_t large_page):
     """Return what could be released if this heap's segments were made of pages."""
     cdef Segment segment
-    cdef Hole hole
     cdef size_t total = 0, page, start, end
-    for segment in heap.segments:
+    for segment in list(heap.segments):
+        if segment.first == NULL:
+            continue
         page = SMALLEST_PAGE if segment.first.tier == SMALL else large_page
-        hole = next_hole(heap, segment, 0, None, UINT32_MAX)
-        while hole.end:
-            start, end = hole.start - segment.address, hole.end - segment.address
+        for start, end in holes_in(heap, segment, None, UINT32_MAX):
+            start, end = start - segment.address, end - segment.address
             start += -start % page
             end = segment.size if end >= segment.size else end - end % page
             total += max(start, end) - start
-            hole = next_hole(heap, segment, hole.end, None, UINT32_MAX)
     return total
 
 
@@ -150,9 +143,11 @@ cdef bint resize(
     segment.address = donor.address
     segment.size = size
     call = (segment, threading.get_ident())
-    if not is_idle(heap, donor, None, before) or size > donor.size + heap.room():
+    heap.source.wait_for_peers()
+    if not is_idle(heap, donor, None, before) or size > donor.memory.largest_size:
         return False
-    if size > donor.memory.largest_size:
+    # `room()` would not tell how far the heap is above a limit that has been lowered.
+    if 0 < heap.limit < heap.reserved_bytes + heap.bytes_in_flight - donor.size + size:
         return False
     in_flight = max(size, donor.size)
     heap.calls_in_flight.add(call)

@@ -50,7 +50,7 @@ cdef class Run:
     cdef readonly uintptr_t ptr
     cdef readonly size_t largest_size
     cdef public bint owns_pages
-    cdef public bint is_settled  # whether a barrier has passed since its last use
+    cdef public bint is_settled  # whether the device and its peers have been waited for
 
     def __dealloc__(self):
         if not (self.owns_pages and self.pages) or self.addresses.is_abandoned():
@@ -66,12 +66,9 @@ cdef class Run:
 
     cdef int wait(self) except -1:
         """Unlike cudaFree, unmapping waits for no kernel: neither ours nor a peer's."""
-        driver, peers = self.addresses.streams.driver, self.addresses.memory.peers
         if not self.is_settled:
-            driver.barrier(self.addresses.device)
-        for device in driver.active_devices() if peers else ():
-            if device in peers:
-                driver.barrier(device)
+            self.addresses.streams.driver.barrier(self.addresses.device)
+            wait_for_peers(self.addresses.streams.driver, self.addresses.memory)
         return 0
 
     cdef int unmap_after(self, Py_ssize_t kept) except -1:
@@ -131,10 +128,14 @@ cdef class Run:
 
     cdef Py_ssize_t pages_before(self, uintptr_t address) noexcept:
         """Count the pages that start before an address."""
-        cdef Py_ssize_t count = 0
-        while count < len(self.pages) and (<Page>self.pages[count]).start < address:
-            count += 1
-        return count
+        cdef Py_ssize_t low = 0, high = len(self.pages), middle
+        while low < high:
+            middle = (low + high) // 2
+            if (<Page>self.pages[middle]).start < address:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def pages_within(self, uintptr_t start, uintptr_t end):
         """Return the range of the pages that lie wholly in this one. It may be empty."""
@@ -152,6 +153,12 @@ cdef class Run:
             new_run(self.addresses, self.ptr, address, self.pages[:index]),
             new_run(self.addresses, address, self.ptr + self.largest_size, self.pages[index:]),
         )
+
+
+def wait_for_peers(driver, memory):
+    for device in driver.active_devices() if memory.peers else ():
+        if device in memory.peers:
+            driver.barrier(device)
 
 
 cdef size_t whole_granules(memory, size_t size) except? 0:

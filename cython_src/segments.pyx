@@ -79,7 +79,7 @@ cdef forget(Heap heap, Segment segment):
     segment.first = NULL
     heap.reserved_bytes -= segment.size
     if heap.source_is_paged:
-        memory.is_settled = True  # such a heap releases only what a barrier has passed
+        memory.is_settled = True  # such a heap releases only what barriers have passed
     return memory
 
 
@@ -137,6 +137,8 @@ cdef size_t release(
     """Return these segments to the source, in order, until `wanted` bytes have gone."""
     cdef Segment segment
     cdef size_t released = 0
+    if heap.source_is_paged and segments and wanted:
+        heap.source.wait_for_peers()
     for segment in segments:
         if released >= wanted:
             break

@@ -1,5 +1,6 @@
 """Threads, finalizers, interrupts and forks."""
 
+import contextlib
 import gc
 import os
 import random
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import cupy_pools
+from cupy_pools import _vmm
 
 MIB = 1 << 20
 
@@ -139,6 +141,46 @@ def test_a_finalizer_may_use_the_pool_inside_any_driver_call(gpu, call):
     victims.clear()
     pool.free_all_blocks()
     assert gpu.allocated == [0]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_finalizers_may_use_the_pool_while_pages_are_cut(make_gpu, monkeypatch, seed):
+    monkeypatch.setattr(_vmm, "LARGE_PAGE", 4 * MIB)
+    gpu, rng, live = make_gpu(128 * MIB, granularity=2 * MIB), random.Random(seed), []
+    options = [{}, {"reserve": "70%"}, {"growth": "30%"}][seed % 3]
+    pool = gpu.pool(backing="vmm", limit=[None, 100 * MIB + 512][seed % 2], **options)
+    streams, intruding = [gpu.null, gpu.stream()][: 1 + seed // 6 % 2], threading.Lock()
+
+    def act():
+        choice = rng.random()
+        if choice < 0.45:
+            with rng.choice(streams) as stream, contextlib.suppress(MemoryError):
+                pointer = pool.malloc(int(2 ** rng.uniform(13, 25.5)))
+                live.append((pointer, gpu.array(pointer.ptr, pointer.mem.size), stream))
+        elif choice < 0.55:
+            pool.trim(rng.choice([0, 16 * MIB]))
+        elif live:
+            pointer, array, stream = live.pop(rng.randrange(len(live)))
+            with stream:
+                gpu.touch(array)
+                del pointer
+
+    def intrude(_name):
+        if rng.random() < 0.15 and intruding.acquire(blocking=False):
+            act(), act(), pool.check()
+            intruding.release()
+
+    gpu.on_call = intrude
+    gc.freeze()  # each refusal collects garbage
+    try:
+        for _ in range(150):
+            act()
+    finally:
+        gc.unfreeze()
+    gpu.on_call = lambda name: None
+    live.clear()
+    pool.free_all_blocks()
+    assert (gpu.allocated, gpu.virtual_memory(0).reserved) == ([0], {})
 
 
 def test_several_callers_may_record_the_same_event(gpu):

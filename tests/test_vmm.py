@@ -1,6 +1,7 @@
 """backing="vmm" on the simulated device."""
 
 import gc
+import itertools
 import json
 import os
 import random
@@ -60,6 +61,33 @@ def test_idle_pages_and_free_memory_always_serve_a_request(gpu, use, options, se
     assert (gpu.allocated, gpu.virtual_memory(0).reserved) == ([0], {})
 
 
+@pytest.mark.parametrize("options", [{}, {"reserve": 15 * PAGE}, {"growth": 5 * PAGE}])
+@pytest.mark.parametrize("seed", range(3))
+def test_idle_pages_and_the_room_under_a_limit_always_serve_a_request(gpu, use, options, seed):
+    limit = 20 * PAGE + 512
+    pool, rng, live = gpu.pool(backing="vmm", limit=limit, **options), random.Random(seed), []
+    streams = [gpu.null, gpu.stream(), gpu.stream()][: 1 + seed]
+    for step in range(150):
+        pages = gpu.virtual_memory(0).mapped.items()
+        spans = [extent(pointer) for pointer in live]
+        segments = segment_ranges(pool._current())
+        obtainable = limit - sum(
+            min(page + size, start + length) - page
+            for start, length in segments
+            for page, size in pages
+            if start <= page < start + length
+            and any(low < page + size and page < high for low, high in spans)
+        )
+        with rng.choice(streams):
+            if step % 15 == 14 and obtainable:
+                use(pool, obtainable)
+            elif rng.random() < 0.6 and obtainable >= 16 * MIB:
+                live.append(use(pool, int(log_uniform(rng, 32 * KIB, obtainable // 2))))
+            elif live:
+                del live[rng.randrange(len(live))]
+    assert pool.stats().peak_reserved_bytes <= limit
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_each_shape_fits_in_three_per_cent_more_than_its_peak(shape):
     for seed in range(8):
@@ -117,6 +145,44 @@ def test_small_survivors_pin_only_their_own_small_pages(make_gpu):
     assert gpu.allocated[0] == len(survivors) * 2 * MIB
 
 
+def test_small_arrays_share_the_last_pages_of_the_card(make_gpu):
+    gpu = make_gpu(8 * GIB, granularity=2 * MIB)
+    pool = gpu.pool(backing="vmm")
+    live = [pool.malloc(512 * KIB) for _ in range(256)]
+    live.append(pool.malloc(gpu.free_memory() - 6 * MIB))
+    with pytest.raises(MemoryError):
+        live.extend(pool.malloc(64 * KIB) for _ in itertools.count())
+    assert pool.used_bytes() == gpu.capacity
+
+
+@pytest.mark.parametrize("limit", [MIB, 8 * MIB, 128 * MIB])
+def test_small_arrays_under_a_limit_do_not_take_a_page_each(gpu, limit):
+    pool, live = gpu.pool(backing="vmm", limit=limit), []
+    with pytest.raises(MemoryError):
+        live.extend(pool.malloc(32 * KIB) for _ in itertools.count())
+    assert pool.used_bytes() > 0.9 * limit
+    assert gpu.allocated[0] <= limit + 14 * MIB
+
+
+def test_resizing_keeps_to_a_lowered_limit(gpu, use):
+    pool = gpu.pool(backing="vmm")
+    _kept = use(pool, 8 * PAGE)
+    use(pool, 8 * PAGE)
+    pool.set_limit(10 * PAGE)
+    with pytest.raises(MemoryError):
+        pool.malloc(5 * PAGE)
+
+
+def test_a_failed_look_at_pages_does_not_hide_the_default_backings_error(gpu, use):
+    def unavailable(device):
+        raise RuntimeError("cuMemGetAllocationGranularity failed")
+
+    pool, _survivors = strand_a_reserve(gpu, use, "malloc")
+    gpu.virtual_memory = unavailable
+    with pytest.raises(MemoryError):
+        pool.malloc(16 * PAGE)
+
+
 def test_a_graphs_pages_stay_mapped(gpu, use):
     pool = gpu.pool(backing="vmm", reserve=gpu.capacity)
     with gpu.stream() as stream:
@@ -162,16 +228,41 @@ def test_the_last_array_of_a_dead_pool_waits_for_its_kernels(gpu, use):
     assert (gpu.allocated, gpu.calls["barrier"]) == ([0], 1)
 
 
-def test_unmapping_waits_for_peers(make_gpu):
-    gpu = make_gpu(devices=2)
+def read_by_a_peer(make_gpu, count):
+    gpu = make_gpu(32 * PAGE, devices=2)
     gpu.has_peer_access = True
     pool = gpu.pool(backing="vmm")
-    pointer = pool.malloc(PAGE)
-    array = gpu.array(pointer.ptr, PAGE)
+    pointers = [pool.malloc(20 * PAGE // count) for _ in range(count)]
+    arrays = [gpu.array(pointer.ptr, pointer.mem.size) for pointer in pointers]
     with gpu.device(1):
-        gpu.touch(array, announced=False)
-    del pointer
-    assert pool.trim() == PAGE
+        for array in arrays:
+            gpu.touch(array, announced=False)
+    return gpu, pool
+
+
+def test_a_release_waits_once_for_each_peer(make_gpu):
+    gpu, pool = read_by_a_peer(make_gpu, 10)
+    assert (pool.trim(), gpu.calls["barrier"]) == (20 * PAGE, 2)
+
+
+def test_resizing_waits_for_peers(make_gpu):
+    gpu, pool = read_by_a_peer(make_gpu, 1)
+    pool.malloc(14 * PAGE)
+    assert gpu.calls["release"] == 6
+
+
+def test_a_dead_pool_waits_for_peers(make_gpu):
+    gpu = read_by_a_peer(make_gpu, 1)[0]
+    gc.collect()
+    assert gpu.allocated == [0, 0]
+
+
+def test_an_interrupted_wait_for_a_peer_loses_no_page(make_gpu):
+    gpu, pool = read_by_a_peer(make_gpu, 1)
+    gpu.fail("barrier", 1, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pool.trim()
+    assert (pool.trim(), gpu.allocated) == (20 * PAGE, [0, 0])
 
 
 @pytest.mark.parametrize("resizing", [False, True])

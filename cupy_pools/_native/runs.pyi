@@ -1,6 +1,6 @@
 from typing import final
 
-from cupy_pools._driver import VirtualMemory
+from cupy_pools._driver import Driver, VirtualMemory
 from cupy_pools._native.streams import Streams
 
 @final
@@ -8,6 +8,7 @@ class Run:
     ptr: int
     def resize(self, page_size: int, size: int) -> Run: ...
 
+def wait_for_peers(driver: Driver, memory: VirtualMemory) -> None: ...
 def map_run(
     streams: Streams, device: int, memory: VirtualMemory, page_size: int, size: int
 ) -> Run: ...
