@@ -6,6 +6,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Threads REQUIRED)
 option(SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # Cython names a module after its folder, so the sources are staged as a package.
@@ -32,7 +33,7 @@ foreach(source IN LISTS modules)
             "${package}/${source}" -o "${module}.c"
     VERBATIM)
   python_add_library(${module} MODULE "${module}.c" WITH_SOABI)
-  target_link_libraries(${module} PRIVATE Python::NumPy ${CMAKE_DL_LIBS})
+  target_link_libraries(${module} PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
   target_compile_options(${module} PRIVATE -fno-strict-aliasing -fno-plt)
   if(SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

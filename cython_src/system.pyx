@@ -3,7 +3,7 @@
 import os
 
 from cpython.buffer cimport PyBuffer_FillInfo
-from libc.errno cimport EFAULT, EINTR, EINVAL, EIO, ENOMEM, ENOSYS, EPERM, errno
+from libc.errno cimport EFAULT, EINVAL, EIO, ENOMEM, ENOSYS, EPERM, errno
 from libc.stdint cimport uintptr_t
 from libc.string cimport memset
 from posix.mman cimport (
@@ -19,6 +19,8 @@ from posix.mman cimport (
 )
 
 cimport cython
+
+from .page_faults cimport populate_in_parallel
 
 cdef extern from *:
     """
@@ -44,7 +46,6 @@ cdef extern from *:
 
 cdef enum:
     MAP_HUGE_SHIFT = 26
-    MADV_POPULATE_WRITE = 23
     MPOL_F_MEMS_ALLOWED = 4
     MPOL_MF_MOVE = 2
     WORD_BITS = 64
@@ -199,10 +200,10 @@ cdef class Mapping:
                 f"{length} bytes at {offset} are not pages of a mapping of {self.size} bytes"
             )
         cdef uintptr_t start = self.ptr + offset
-        cdef int error = EINTR
+        cdef int error
         self.views += 1
-        while error == EINTR:
-            error = call(SYS_madvise, start, length, MADV_POPULATE_WRITE)
+        with nogil:
+            error = populate_in_parallel(start, length, self.page_size)
         if error in (EINVAL, ENOSYS, EPERM):  # before Linux 5.14, or in a sandbox
             with nogil:
                 error = self.touch_pages(start, start + length)

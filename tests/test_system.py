@@ -178,3 +178,22 @@ def test_a_failing_munmap_is_an_error():
     mapping = Mapping(7 * PAGE_SIZE)
     with pytest.raises(OSError, match=r"munmap.*max_map_count"):
         refusing(["munmap"], mapping.close, error=errno.ENOMEM, argument=(1, mapping.size))
+
+
+@pytest.mark.parametrize("megabytes", [15, 32, 49, 131])
+def test_the_threads_that_populate_leave_no_page_out(megabytes):
+    size, skipped = megabytes << 20, 3 * system.PAGE_SIZE
+    mapping = system.Mapping(size)
+    system.madvise(mapping.ptr, size, system.MADV_NOHUGEPAGE)
+    mapping.populate(skipped, size - 2 * skipped)
+    offsets = range(0, size, system.PAGE_SIZE)
+    resident = [offset for offset in offsets if system.is_resident(mapping.ptr + offset)]
+    assert resident == list(offsets[3:-3])
+
+
+def test_a_failure_in_the_last_thread_that_populates_is_raised(tmp_path):
+    with open(tmp_path / "short", "w+b") as file:
+        file.truncate(63 << 20)
+        mapping = system.Mapping(64 << 20, fd=file.fileno())
+    with pytest.raises(OSError, match="shorter than the mapping"):
+        mapping.populate(0, mapping.size)
