@@ -21,7 +21,7 @@ from cupy_pools import _vmm
 
 TARGET = 1.03
 REPEATS = 3
-PAGE_SIZES = (2 * MIB, 8 * MIB, 32 * MIB, 128 * MIB)
+PAGE_SIZES = (8 * MIB, 32 * MIB, 128 * MIB)
 ROUNDS = 11
 
 

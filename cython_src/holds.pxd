@@ -36,6 +36,7 @@ cdef class Holds:
     cdef dict graphs
     cdef dict fences
     cdef dict open_fences
+    cdef unsigned int last_barrier  # the epoch that it returned
     cdef readonly size_t waiting_bytes
     cdef size_t parked_graph_bytes
     cdef size_t events

@@ -225,6 +225,7 @@ cdef class Holds:
         for device in devices:
             self.streams.driver.barrier(device)
         self.barriers += 1
+        self.last_barrier = max(self.last_barrier, epoch)
         for fence in fences:
             self.pass_fence(fence)
         return epoch

@@ -52,6 +52,7 @@ cdef class DevicePool:
     cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1
     cdef unsigned int wait_for_release(self) except 0
+    cdef unsigned int wait_to_release(self, list segments) except 0
     cpdef size_t free_bytes(self) except? 0
 
 

@@ -10,7 +10,7 @@ from .holds cimport Fence, Graph
 from .ledger cimport count_raw
 from .paging cimport detach_idle_pages
 from .request cimport Request
-from .segments cimport idle_segments, release
+from .segments cimport idle_segments, is_idle, release
 from .streams cimport EXTERNAL, LEGACY, OWNED, PER_THREAD, current_thread_id, is_capturing
 
 cdef extern from *:
@@ -379,6 +379,16 @@ cdef class DevicePool:
             return UINT32_MAX
         return self.holds.barrier()
 
+    cdef unsigned int wait_to_release(self, list segments) except 0:
+        """Likewise, but pages that the last barrier has passed need no other."""
+        cdef unsigned int before = self.holds.last_barrier
+        if not (self.heap.source_is_paged and before):
+            return self.wait_for_release()
+        for segment in segments:
+            if not is_idle(self.heap, segment, None, before):
+                return self.wait_for_release()
+        return before
+
     def release(self, size_t keep=0, stream=None):
         """Release idle segments, largest first, until at most `keep` bytes are free."""
         cdef unsigned int before
@@ -407,7 +417,7 @@ cdef class DevicePool:
         """Release these in order, as far as they are still idle. For the slow path only."""
         if not (segments and wanted):
             return 0
-        return release(self.heap, segments, None, wanted, self.wait_for_release())
+        return release(self.heap, segments, None, wanted, self.wait_to_release(segments))
 
     def is_capturing(self):
         """Whether a capture is known to be open. It also notes the current stream."""

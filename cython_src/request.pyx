@@ -62,7 +62,7 @@ cdef class Request:
 
     def resize(self, DevicePool pool not None, Segment donor not None, size_t size):
         """Like `grow`, but from the pages of an idle segment."""
-        if not resize(self.heap, self.lane, donor, size, pool.wait_for_release()):
+        if not resize(self.heap, self.lane, donor, size, pool.wait_to_release([donor])):
             return False
         self.grew = True
         return self.take() or self.cut(SINGLE, size, 0)

@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import subprocess
@@ -35,6 +36,7 @@ def backing(request, monkeypatch):
             pytest.skip("needs the default backing")
         construct = cupy_pools.MemoryPool.__init__
 
+        @functools.wraps(construct)
         def construct_on_chosen(self, allocator=None, **options):
             if allocator is None:
                 options.setdefault("backing", chosen)

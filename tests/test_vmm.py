@@ -221,6 +221,16 @@ def test_one_barrier_serves_a_whole_release(gpu, use):
     assert (gpu.calls["barrier"], gpu.calls["unmap"]) == (1, 10)
 
 
+def test_pages_that_a_barrier_has_passed_need_no_other(gpu, use):
+    pool = gpu.pool(backing="vmm")
+    assert len([use(pool, 10 * PAGE) for _ in range(3)]) == 3
+    smaller = [use(pool, 7 * PAGE) for _ in range(3)]
+    assert (gpu.calls["barrier"], pool.stats().driver_releases) == (1, 2)
+    del smaller
+    use(pool, 20 * PAGE)
+    assert gpu.calls["barrier"] == 2
+
+
 def test_the_last_array_of_a_dead_pool_waits_for_its_kernels(gpu, use):
     pointer = use(gpu.pool(backing="vmm"), PAGE)
     del pointer

@@ -74,3 +74,18 @@ def test_a_second_pool_serves_for_ipc():
         cupy_pools.ipc.export(cupy.zeros(9))
     with cupy.cuda.using_allocator(cupy_pools.MemoryPool(backing="malloc").malloc):
         assert cupy_pools.ipc.export(cupy.zeros(9)).handle.shape == (9,)
+
+
+@pytest.mark.parametrize("mode", [0, 1, 2], ids=["global", "local", "relaxed"])
+def test_a_capture_survives_unmapping(mode):
+    pool = install(limit=7 * COUNT)
+    cupy.empty(COUNT // 2, cupy.int32).fill(1)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture(mode)
+        result = cupy.empty(3 * COUNT // 2, cupy.int32)
+        result.fill(5)
+        graph = stream.end_capture()
+        graph.launch()
+        assert set(result[::4099].tolist()) == {5}
+    assert pool.stats().driver_releases == 1
