@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cupy_pools._installed import installed_pool
+from cupy_pools._installed import default_pool
 from cupy_pools._native.c_interface import make_capsule
 from cupy_pools._pool import Pool
 
@@ -14,7 +14,7 @@ def get_include() -> str:
 
 def _choose_pool(pool: object) -> Pool:
     if pool is None:
-        pool = installed_pool()
+        pool = default_pool()
         if pool is None:
             raise RuntimeError(
                 "no device pool is installed: call cupy_pools.install(), or pass a pool"

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import inspect
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
 from typing import Any, Literal, ParamSpec, SupportsIndex, TypeVar
 
 from numpy.typing import DTypeLike
 
-from cupy_pools._device_pool import import_cupy
 from cupy_pools._holdings import Holding
-from cupy_pools._installed import installed_pool
+from cupy_pools._installed import default_pool
 from cupy_pools._leaks import explain_leaks, find_leaks
 from cupy_pools._options import explains_keywords
 from cupy_pools._pool import Pool
@@ -24,12 +25,18 @@ R = TypeVar("R")
 Leaks = Literal["ignore", "warn", "raise"]
 
 
+def _identity(frame: FrameType) -> tuple[int, CodeType]:
+    """Name a frame without keeping its variables alive."""
+    return id(frame), frame.f_code
+
+
 class _Visit:
     """One pass through a scope, by one thread."""
 
-    def __init__(self, name: str, pool: Pool, checks_leaks: bool) -> None:
+    def __init__(self, name: str, pool: Pool, checks_leaks: bool, frame: FrameType) -> None:
         self.pool: Pool | None = pool  # None at the end: results must not keep a pool alive
         self.thread = threading.get_ident()
+        self.frame = _identity(frame)
         self.scratch: list[object] = []
         self.kept: dict[int, int] = {}
         self.leaks: list[Holding] = []
@@ -103,19 +110,23 @@ class Scope:
         return array
 
     def __enter__(self) -> "Scope":
-        self._begin()
+        self._begin(sys._getframe(1))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # A generator can be resumed, or collected, by another thread than the one it began in.
-        self._end(self._innermost() or self._open[-1], None, failed=kind is not None)
+        # Generators and tasks end their visits in any order, and in any thread.
+        frame, visits = _identity(sys._getframe(1)), self._open[::-1]
+        thread = threading.get_ident()
+        # The first of the best: ExitStack, for one, enters and leaves from different frames.
+        visit = max(visits, key=lambda one: (one.frame == frame, one.thread == thread))
+        self._end(visit, None, failed=kind is not None)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         _require_plain_function(function)
 
         @functools.wraps(function)
         def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
-            visit = self._begin()
+            visit = self._begin(sys._getframe())
             try:
                 result = function(*args, **kwargs)
             except BaseException:
@@ -132,9 +143,13 @@ class Scope:
             f"allocations={self.allocations}>"
         )
 
-    def _begin(self) -> _Visit:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Dask sends a decorated function to its workers with its closure.
+        return Scope, (self._name, self._pool, self._on_leaks)
+
+    def _begin(self, frame: FrameType) -> _Visit:
         pool = _installed_pool(self._name) if self._pool is None else self._pool
-        visit = _Visit(self._name, pool, self._on_leaks != "ignore")
+        visit = _Visit(self._name, pool, self._on_leaks != "ignore", frame)
         self._open.append(visit)
         return visit
 
@@ -165,7 +180,15 @@ class Scope:
 
     def _innermost(self) -> _Visit | None:
         thread = threading.get_ident()
-        return next((one for one in reversed(list(self._open)) if one.thread == thread), None)
+        visits = [one for one in list(self._open) if one.thread == thread]
+        if len(visits) > 1:  # the latest may be a suspended task's, and end at any time
+            by_frame = {one.frame: one for one in visits}
+            frame: FrameType | None = sys._getframe(1)
+            while frame is not None:
+                if (visit := by_frame.get(_identity(frame))) is not None:
+                    return visit
+                frame = frame.f_back
+        return visits[-1] if visits else None
 
     def _inside(self, method: str) -> tuple[_Visit, Pool]:
         visit = self._innermost()
@@ -189,10 +212,7 @@ class Scope:
 
 
 def _installed_pool(name: str) -> Pool:
-    if installed_pool() is None:
-        with contextlib.suppress(ImportError):
-            import_cupy()  # under `cupy-pools run` this installs a pool
-    pool = installed_pool()
+    pool = default_pool()
     if pool is None:
         raise RuntimeError(
             f"scope {name!r} has no pool to measure: call cupy_pools.install() first, "

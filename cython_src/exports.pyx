@@ -1,46 +1,39 @@
 """Keeps a live block from reuse and release for as long as another process may use it.
 
-A reference to the array's memory would not stop `mem.free()`. So an export also counts
-as one of the block's users, as a graph does: a dropped block is parked until it ends.
+A reference to the array's memory would not stop `mem.free()`. So an export is one more
+owner of the block, which stays live until its last owner frees it.
 """
 
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from .holds cimport Graph
 from .nodes cimport Block
-from .pool cimport DevicePool, is_abandoned
+from .pool cimport DevicePool
 
 
 @cython.final
 @cython.no_gc
 cdef class BlockHold:
     cdef DevicePool pool
-    cdef Graph user
-    cdef uintptr_t address
+    cdef Block* block
 
     def __dealloc__(self):
-        if self.pool is None or is_abandoned(self.pool):
-            return
-        users = self.pool.marks.get(self.address, [])
-        if self.user in users:
-            users.remove(self.user)
-        self.pool.holds.end_graph(self.user)
+        if self.block != NULL:
+            self.pool.disown(self.block)
 
 
 def hold_block(DevicePool pool not None, uintptr_t address, size_t size):
     """Return an object that holds this block while it lives, or None if none is in use."""
     cdef BlockHold hold = BlockHold()
-    cdef Block* block
-    hold.user = Graph(object())
-    hold.address = address
+    cdef list no_users = []
     # Newest first, and an array is mostly exported soon after it is made.
-    block = pool.heap.engine.in_use
+    cdef Block* block = pool.heap.engine.in_use
     while block != NULL and block.address != address:
         block = block.next
     if block == NULL or block.size != size:
         return None
-    hold.pool = pool
-    pool.holds.graphs[hold.user.capture_id] = hold.user
-    pool.mark(block, hold.user)
+    pool.marks.setdefault(address, no_users)
+    block.marked = True  # which is all that a routine free looks at
+    pool.owners[address] = pool.owners.get(address, 1) + 1
+    hold.pool, hold.block = pool, block
     return hold

@@ -6,10 +6,11 @@ from cpython.pylifecycle cimport Py_IsInitialized
 from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from libc.stdlib cimport free
 
+from .addresses cimport table_free
 from .entries cimport Entry, entry_for, make_room, remove_entry
 from .heap cimport Heap
 from .sites cimport Site, charge_site, refund_site
-from .tallies cimport Tally, charge_tally, current_tally, is_within, refund_tally
+from .tallies cimport Tally, charge_tally, current_tally, refund_tally, was_open_for
 
 cdef extern from "Python.h":
     bint PyGC_Disable()
@@ -25,19 +26,24 @@ cdef class Ledger:
         self.report_raw = report_raw
 
     def __dealloc__(self):
-        cdef size_t i
+        cdef size_t i, lost = self.raw.count
+        table_free(&self.raw)
         for i in range(self.entries.capacity):
             if self.entries.slots[i].block != NULL:
                 Py_XDECREF(self.entries.slots[i].tally)
         free(self.entries.slots)
         # This comes after every finalizer that could have freed a pointer. And arrays keep
         # the ledger alive, so whatever the sites still hold is raw.
-        if self.raw_blocks > 0 and self.report_raw is not None:
+        if lost and self.report_raw is not None:
             try:
-                self.report_raw(self.raw_bytes, self.raw_blocks, self.sites.holdings(False))
+                self.report_raw(self.raw_bytes, lost, self.sites.holdings(False))
             except Exception:
                 if Py_IsInitialized():  # otherwise its module may be gone
                     raise
+
+    @property
+    def raw_blocks(self):
+        return self.raw.count
 
     cdef int note(self, Block* block) except -1:
         cdef PyObject* tally = current_tally(self.tallies)
@@ -70,7 +76,7 @@ cdef class Ledger:
         Py_XDECREF(tally)
 
     def survivors(self, Heap heap not None, Tally tally not None):
-        """Return the address, size, birth, file and line of the tally's live blocks."""
+        """Return the address, size, birth, file and line of a closed tally's live blocks."""
         cdef Block* block = heap.engine.in_use if self.entries.count else NULL
         cdef Entry* entry
         cdef Site site
@@ -80,7 +86,11 @@ cdef class Ledger:
             # Newest first, so the walk ends long before the blocks of earlier phases.
             while block != NULL and <size_t>len(found) < tally.live_blocks:
                 entry = entry_for(&self.entries, block)
-                if entry.block != NULL and entry.site != NULL and is_within(entry.tally, tally):
+                if (
+                    entry.block != NULL
+                    and entry.site != NULL
+                    and was_open_for(tally, entry.tally, entry.born)
+                ):
                     site = <Site>entry.site
                     found.append((block.address, block.size, entry.born, site.file, site.line))
                 block = block.next

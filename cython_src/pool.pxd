@@ -23,6 +23,7 @@ cdef class DevicePool:
     cdef public size_t next_review  # the count of allocations at which to look at `max_idle`
     cdef list observers
     cdef dict marks
+    cdef dict owners  # how many an exported block has, by address
     cdef AddressTable raw_blocks
     cdef size_t peak_live_bytes
     cdef size_t earlier_peak  # before `reset_peak`, which must not change the policy
@@ -43,6 +44,8 @@ cdef class DevicePool:
     cdef int announce(self, Block* block, Lane lane) except -1
     cdef int free(self, Block* block) except -1
     cdef int free_with_care(self, Block* block) except -1
+    cdef int free_exported(self, Block* block) except -1
+    cdef int disown(self, Block* block) except -1
     cdef size_t number_of(self, StreamState stream) noexcept
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)
     cdef int mark(self, Block* block, user) except -1

@@ -7,7 +7,7 @@ from libc.stdint cimport SIZE_MAX, UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
 from .holds cimport Fence, Graph
-from .ledger cimport count_raw
+from .ledger cimport add_raw, remove_raw
 from .paging cimport detach_idle_pages
 from .request cimport Request
 from .segments cimport idle_segments, is_idle, release
@@ -95,6 +95,7 @@ cdef class DevicePool:
         self.heap = Heap(streams, supply.source)
         self.holds = Holds(self.heap, device)
         self.marks = {}
+        self.owners = {}
 
     def __dealloc__(self):
         table_free(&self.raw_blocks)
@@ -224,6 +225,8 @@ cdef class DevicePool:
         """Take a block back. Never waits, records an event or releases a segment."""
         cdef bint routine = False
         prefetch_neighbours(block)
+        if block.marked and block.address in self.owners:
+            return self.free_exported(block)
         forget(self, block)
         try:
             routine = routine_lane(self) == block.arena.owner and not block.marked
@@ -260,6 +263,31 @@ cdef class DevicePool:
                     self.heap.retire(block)
                     self.heap.put_back(block)
         return 0
+
+    cdef int free_exported(self, Block* block) except -1:
+        """Note who may be using the block now, for the free by its last owner."""
+        cdef ThreadState thread
+        cdef StreamState stream
+        cdef list users = []
+        try:
+            thread = self.streams.thread()
+            stream = self.streams.current(thread, self.stream_device())
+            self.meet(stream)
+            users = self.other_users(thread, stream, block)
+        except BaseException:
+            users = [None, *self.holds.graphs.values()]
+            raise
+        finally:
+            self.marks[block.address] = users
+            self.disown(block)
+        return 0
+
+    cdef int disown(self, Block* block) except -1:
+        self.owners[block.address] -= 1
+        if self.owners[block.address]:
+            return 0
+        del self.owners[block.address]
+        return give_up(self, block)
 
     cdef size_t number_of(self, StreamState stream) noexcept:
         return 0 if stream is None or self.is_pinned else stream.number
@@ -335,14 +363,15 @@ cdef class DevicePool:
 
     cdef Block* allocate_raw(self, size_t size) except NULL:
         cdef Block* block = self.allocate_listed(size)
-        count_raw(self.ledger, block, 1)
+        if not add_raw(self.ledger, block):
+            self.free(table_pop(&self.raw_blocks, block.address))
+            raise MemoryError("no host memory is left for the pool's own books")
         return block
 
     cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept:
-        cdef Block* block = table_pop(&self.raw_blocks, address)
-        if block != NULL and not from_numpy:
-            count_raw(self.ledger, block, -1)
-        return block
+        if from_numpy or remove_raw(self.ledger, address):
+            return table_pop(&self.raw_blocks, address)
+        return NULL
 
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1:
         """Return whether the address was a live raw allocation of this pool."""

@@ -19,12 +19,15 @@ cdef class Tally:
     cdef Tally parent
     cdef Phase phase
     cdef uint64_t thread
+    cdef uint64_t opened  # by the clock of `Tallies`
+    cdef uint64_t closed
     cdef bint is_open
     cdef bint wants_sites
     cdef size_t live_bytes
     cdef readonly size_t live_blocks
     cdef readonly size_t peak_bytes
     cdef readonly size_t allocations
+    cdef size_t folded  # the allocations that an overlapping visit has given to the phase
 
 
 @cython.final
@@ -65,7 +68,10 @@ cdef inline void refund_tally(PyObject* tally, size_t size) noexcept:
         tally = <PyObject*>(<Tally>tally).parent
 
 
-cdef inline bint is_within(PyObject* tally, Tally outer) noexcept:
-    while tally != <PyObject*>None and tally != <PyObject*>outer:
-        tally = <PyObject*>(<Tally>tally).parent
-    return tally != <PyObject*>None
+cdef inline bint was_open_for(Tally tally, PyObject* innermost, uint64_t born) noexcept:
+    # Not by the chain of parents, which a scope leaves if it ends before an inner one.
+    return (
+        tally.opened < born <= tally.closed
+        and innermost != <PyObject*>None
+        and (<Tally>innermost).thread == tally.thread
+    )

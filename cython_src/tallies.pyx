@@ -21,6 +21,23 @@ cdef class Tally:
     """One visit to a scope. Its blocks count towards its parents too."""
 
 
+cdef void fold(Tally tally, Tally innermost) noexcept:
+    """Add a visit to its phase, with each allocation once however the visits overlap."""
+    cdef Tally other = tally.parent
+    tally.phase.calls += 1
+    tally.phase.peak_bytes = max(tally.phase.peak_bytes, tally.peak_bytes)
+    while other is not None:
+        if other.phase is tally.phase:
+            return  # the outer visit counts them
+        other = other.parent
+    tally.phase.allocations += tally.allocations - tally.folded
+    other = innermost
+    while other is not tally:
+        if other.phase is tally.phase:
+            other.folded = other.allocations
+        other = other.parent
+
+
 @cython.final
 @cython.no_gc
 cdef class Tallies:
@@ -38,6 +55,7 @@ cdef class Tallies:
         tally.thread = current_thread_id
         tally.parent = self.innermost.get(tally.thread)
         tally.wants_sites = wants_sites or tally.parent is not None and tally.parent.wants_sites
+        tally.opened = self.clock
         tally.is_open = True
         self.set_innermost(tally.thread, tally)
         return tally
@@ -47,6 +65,7 @@ cdef class Tallies:
         cdef Tally other
         if not tally.is_open:
             return
+        fold(tally, self.innermost[tally.thread])
         other = self.innermost[tally.thread]
         if other is tally:
             self.set_innermost(tally.thread, tally.parent)
@@ -54,14 +73,8 @@ cdef class Tallies:
             while other.parent is not tally:
                 other = other.parent
             other.parent = tally.parent
+        tally.closed = self.clock
         tally.is_open = False
-        tally.phase.calls += 1
-        tally.phase.peak_bytes = max(tally.phase.peak_bytes, tally.peak_bytes)
-        other = tally.parent
-        while other is not None and other.phase is not tally.phase:
-            other = other.parent
-        if other is None:  # or the outer visit of a recursion counts them
-            tally.phase.allocations += tally.allocations
 
     cdef int set_innermost(self, uint64_t thread, Tally tally) except -1:
         if tally is None:

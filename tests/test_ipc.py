@@ -128,6 +128,61 @@ def test_a_block_that_was_freed_early_still_waits_for_its_streams(gpu):
     assert pool.stats().waiting_bytes == MIB
 
 
+def test_an_exported_block_that_was_freed_is_live_and_no_graph_is_blamed(gpu):
+    pool = gpu.pool(limit=8 * MIB, sites=True)
+    array = empty(pool, 6 * MIB)
+    with ipc.export(array):
+        array.data.mem.free()
+        assert (pool.used_bytes(), pool.stats().graph_bytes) == (6 * MIB, 0)
+        with pytest.raises(MemoryError) as caught:
+            pool.malloc(4 * MIB)
+        pool.check()
+    assert "CUDA graphs" not in str(caught.value)
+    assert f"6.0 MiB in 1 block from {__file__}" in str(caught.value)
+    assert "Raise the limit: the job needs at least 10.0 MiB" in str(caught.value)
+    assert (pool.used_bytes(), pool.free_bytes()) == (0, 6 * MIB)
+
+
+def test_a_block_that_was_freed_early_still_waits_for_its_graph(gpu):
+    pool, stream = gpu.pool(), gpu.stream()
+    array = empty(pool, MIB)
+    with ipc.export(array), stream:
+        stream.begin_capture()
+        gpu.touch(gpu.array(array.data.ptr, MIB))
+        array.data.mem.free()
+        graph = stream.end_capture()
+    assert pool.stats().graph_bytes == MIB
+    del graph
+    assert pool.stats().graph_bytes == 0
+
+
+def test_an_export_may_end_in_the_middle_of_a_free(gpu):
+    pool = gpu.pool()
+    array = empty(pool, MIB)
+    export, stream = ipc.export(array), gpu.stream()
+    with stream:
+        stream.begin_capture()
+        gpu.touch(gpu.array(array.data.ptr, MIB))
+        gpu.on_call = lambda name: export.close()
+        array.data.mem.free()
+        assert pool.used_bytes() == 0
+        _graph = stream.end_capture()
+    assert pool.stats().graph_bytes == MIB
+
+
+def test_a_free_that_fails_leaves_the_block_to_its_export(gpu):
+    pool, stream = gpu.pool(), gpu.stream()
+    array = empty(pool, MIB)
+    with ipc.export(array), stream:
+        stream.begin_capture()
+        gpu.fail("capture_id")
+        with pytest.raises(RuntimeError, match="injected"):
+            array.data.mem.free()
+        stream.end_capture()
+        assert pool.used_bytes() == MIB
+    assert (pool.used_bytes(), pool.free_bytes()) == (0, 0)
+
+
 def test_export_waits_for_the_blocks_work_on_every_stream(gpu, use):
     pool = gpu.pool()
     with gpu.stream():

@@ -138,6 +138,32 @@ def test_what_an_inner_scope_returns_can_leak_from_the_outer_one(maker):
     assert listed(outer.leaks) == [(line, 2 * KIB, len(held))]
 
 
+def test_a_scope_that_ends_before_a_later_one_still_finds_its_leaks():
+    pool = HostMemoryPool()
+    earlier, later = scope("earlier", pool=pool, leaks="warn"), scope("later", pool=pool)
+
+    def suspended():
+        with later:
+            yield
+
+    generator = suspended()
+    with pytest.warns(RuntimeWarning), earlier:  # noqa: PT031
+        next(generator)
+        held, line = pool.malloc(MIB), here()
+    assert listed(earlier.leaks) == [(line, len(held), 1)]
+
+
+def test_an_array_of_numpys_is_no_raw_pointer():
+    with numpy_allocator(HostMemoryPool()) as pool:
+        address = pool.allocate(KIB)
+        pool.deallocate(address)
+        array = np.empty(KIB, "u1")
+    assert array.ctypes.data == address
+    with pytest.raises(ValueError, match="cannot deallocate"):
+        pool.deallocate(address)
+    assert pool.used_bytes() == KIB
+
+
 def test_scratch_leaks_only_if_it_is_still_referred_to(maker):
     pool, _ = maker
     with pytest.warns(RuntimeWarning), scope("step", pool=pool, leaks="warn") as step:  # noqa: PT031

@@ -1,8 +1,10 @@
 """Scopes as a measure and as scratch space, on every kind of pool."""
 
 import asyncio
+import contextlib
 import functools
 import gc
+import pickle
 import random
 import threading
 import weakref
@@ -157,6 +159,66 @@ def test_scopes_may_end_out_of_order_and_in_another_thread(pool):
         pool.malloc(2 * MIB)
     pool.malloc(4 * MIB)
     assert (outer.peak_bytes, inner.peak_bytes) == (MIB, 2 * MIB)
+
+
+def test_tasks_that_share_a_scope_each_keep_their_own_scratch(pool):
+    work = scope("work", pool=pool)
+
+    def borrow(size):
+        work.allocate(size)
+
+    async def task(size, pauses):
+        with work:
+            await asyncio.sleep(0)
+            borrow(size)
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+            return pool.used_bytes()
+
+    async def both():
+        return await asyncio.gather(task(MIB, 1), task(4 * MIB, 3))
+
+    assert asyncio.run(both()) == [5 * MIB, 4 * MIB]
+    assert pool.used_bytes() == 0
+
+
+def test_a_generator_that_ends_elsewhere_frees_only_its_own_scratch(pool):
+    work = scope("work", pool=pool)
+
+    def suspended():
+        with work:
+            yield work.allocate(MIB)
+
+    here, there = suspended(), suspended()
+    next(here), next(there)
+    with work:
+        work.allocate(8 * MIB)
+        here.close()
+        assert pool.used_bytes() == 9 * MIB
+        in_a_thread(there.close)
+        assert pool.used_bytes() == 8 * MIB
+
+
+def test_an_exit_stack_may_enter_an_open_scope_again(pool):
+    with scope("work", pool=pool) as work:
+        work.allocate(MIB)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(work)
+        assert pool.used_bytes() == MIB
+
+
+def test_a_decorated_function_can_be_sent_to_a_worker(gpu, monkeypatch):
+    cloudpickle = pytest.importorskip("cloudpickle")
+    monkeypatch.setattr(cupy, "_default_memory_pool", gpu.pool())
+    cupy_pools.install(gpu.pool(), False, report=False)
+    check = scope("step", leaks="raise")
+
+    @check
+    def step():
+        check.allocate(MIB)
+        return check.peak_bytes, check.leaks
+
+    assert step() == pickle.loads(cloudpickle.dumps(step))() == (MIB, [])
 
 
 def test_scratch_lasts_to_the_end_even_of_a_failing_scope(pool):

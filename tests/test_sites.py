@@ -2,6 +2,7 @@
 
 import _thread
 import collections
+import itertools
 import json
 import random
 import sys
@@ -170,6 +171,22 @@ def test_phases_are_folded_by_name():
         r"  phases        'solve\n'  peak 6.0 MiB, 4 allocations in 1 call",
         r"                cycle      peak 6.0 MiB, 4 allocations in 4 calls",
     ]
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_overlapping_visits_count_each_allocation_once(order):
+    pool = HostMemoryPool()
+
+    def task():
+        with scope("task", pool=pool):
+            pool.malloc(1)
+            yield
+            pool.malloc(1)
+
+    tasks = [task() for _ in order]
+    for index in [*range(3), *order]:
+        next(tasks[index], None)
+    assert [(one["calls"], one["allocations"]) for one in entry_of(pool)["phases"]] == [(3, 6)]
 
 
 def test_endless_names_take_bounded_room():

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import inspect
 import signal
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -166,6 +167,36 @@ def test_an_interrupt_in_an_allocation_reaches_python(probe, gpu, interrupts):
     gpu.fail("malloc", error=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         allocate_and_go_on()
+
+
+def test_an_exit_from_a_signal_handler_is_not_lost(probe, gpu):
+    pool = gpu.pool()
+
+    def allocate_and_go_on():
+        try:
+            probe.allocate(pool, MIB)
+        except MemoryError:
+            threading.Event().wait(0.1)
+
+    gpu.on_call = lambda name: name == "malloc" and signal.raise_signal(signal.SIGUSR1)
+    previous = signal.signal(signal.SIGUSR1, lambda *details: sys.exit(143))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            allocate_and_go_on()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_null_finds_the_pool_of_run_before_the_import_of_cupy(probe, python):
+    folder = Path(probe.__file__).parent
+    (folder / "early.py").write_text(
+        "import probe\n"
+        "try: probe.allocate(None, 512, device=10**6)\n"
+        "except MemoryError as error: print(error)"
+    )
+    result = python("-m", "cupy_pools", "run", "early.py", cwd=folder)
+    assert "Error" in result.stdout, result.stderr  # no such device, or no driver
+    assert "no device pool is installed" not in result.stdout
 
 
 def test_threads_that_python_has_never_seen(probe, pool):
