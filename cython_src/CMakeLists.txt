@@ -29,6 +29,8 @@ foreach(source IN LISTS modules)
             -I "${CMAKE_CURRENT_SOURCE_DIR}"
             # The GIL is the engine's lock, and the interpreter must know that.
             -X freethreading_compatible=False
+            # Printing a SystemExit from a destructor would end the process on the spot.
+            -X unraisable_tracebacks=False
             -X cdivision=True -X auto_pickle=False -X binding=False
             "${package}/${source}" -o "${module}.c"
     VERBATIM)

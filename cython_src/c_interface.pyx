@@ -6,9 +6,8 @@ So each function passes a gate, takes the GIL and sets the exception aside.
 
 import atexit
 import os
-import threading
 
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore, PyErr_SetObject
+from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport intptr_t, uintptr_t
@@ -19,12 +18,9 @@ from .addresses cimport table_get
 from .front cimport Front
 from .nodes cimport Block
 from .pool cimport DevicePool
+from .postponed cimport postpone
 from .raw_streams cimport Visit
 from .streams cimport Streams, is_inherited
-
-cdef extern from "Python.h":
-    void PyErr_SetInterrupt()
-    int Py_AddPendingCall(int (*)(void*) noexcept, void*)
 
 cdef extern from *:
     """
@@ -84,7 +80,6 @@ cdef object choose_pool = None
 # The public pool, its engine and the stream's device, by address. This keeps a pool
 # alive for native code, which cannot know that it has been uninstalled or dropped.
 cdef dict lenders = {}
-cdef list postponed = []  # exceptions
 
 
 cdef void set_error(const char* text) noexcept nogil:
@@ -95,22 +90,12 @@ cdef const char* last_error() noexcept nogil:
     return error_text
 
 
-cdef int raise_postponed(void* _unused) noexcept:
-    error = postponed.pop()
-    PyErr_SetObject(type(error), error)
-    return -1
-
-
 cdef int explain(error) except -1:
     set_error(type(error).__name__.encode())  # in case the rest fails
-    if isinstance(error, KeyboardInterrupt):
-        PyErr_SetInterrupt()
-    elif isinstance(error, Exception):
+    if isinstance(error, Exception):
         set_error(f"{type(error).__name__}: {error}".encode(errors="backslashreplace"))
-    elif threading.get_ident() == threading.main_thread().ident:
-        # Such as a signal handler's SystemExit, which must not end Python under our caller.
-        postponed.append(error)
-        Py_AddPendingCall(raise_postponed, NULL)
+    else:
+        postpone(error)
     return 0
 
 

@@ -17,10 +17,8 @@ from .addresses cimport table_get
 from .front cimport Front, round_up
 from .nodes cimport UNTOUCHED, Block
 from .pool cimport DevicePool
+from .postponed cimport postpone
 from .streams cimport is_inherited
-
-cdef extern from "Python.h":
-    void PyErr_SetInterrupt()
 
 cdef extern from *:
     """
@@ -56,11 +54,11 @@ cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
         return pool.allocate_listed(round_up(max(size, <size_t>1)))
-    except KeyboardInterrupt:
-        PyErr_SetInterrupt()
     except Exception as error:
         if not pool.supply.is_refusal(error):
             raise
+    except BaseException as error:
+        postpone(error)
     return NULL
 
 

@@ -173,3 +173,18 @@ def test_record_stream_takes_views(gpu):
     cupy_pools.record_stream(array[10:20], reader)
     del array
     assert pool.stats(0).waiting_bytes == MIB
+
+
+def test_an_exit_inside_a_free_does_not_end_the_process_there(python):
+    result = python(
+        code="""
+        import sys
+        from cupy_pools._simulated.device import SimulatedGpu
+        gpu = SimulatedGpu()
+        pointer = gpu.pool().malloc(512)
+        gpu.current_stream = lambda device: sys.exit(3)
+        del pointer
+        print("went on")
+        """
+    )
+    assert (result.stdout, "SystemExit" in result.stderr) == ("went on\n", True), result.stderr

@@ -192,3 +192,20 @@ def test_host_memory_belongs_to_no_stream(pool, gpu):
     pool.malloc(1)
     pool.free_all_blocks(gpu.stream())
     assert pool.total_bytes() == 0
+
+
+def test_an_exit_during_numpys_allocation_unwinds_the_program(python):
+    result = python(
+        code="""
+        import sys, numpy, cupy_pools
+        pool = cupy_pools.HostMemoryPool(limit="4MiB")
+        held = pool.empty(3 << 20, "uint8")
+        pool.on_out_of_memory(lambda: sys.exit(3))
+        try:
+            with cupy_pools.numpy_allocator(pool):
+                numpy.empty(3 << 20, "uint8")
+        finally:
+            print("unwound")
+        """
+    )
+    assert (result.stdout, result.returncode) == ("unwound\n", 3), result.stderr

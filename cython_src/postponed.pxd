@@ -1,0 +1,1 @@
+cdef int postpone(error) except -1
