@@ -46,7 +46,7 @@ benchmark: $(VENV)/.installed $(CUPY)
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/sites.py
 	$(BIN)/python benchmarks/host_memory.py
-	$(if $(HAS_DRIVER),for name in allocators fit lattice; do \
+	$(if $(HAS_DRIVER),for name in allocators fit vmm lattice; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done)
 
 clean:

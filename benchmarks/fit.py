@@ -278,7 +278,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--simulated", action="store_true", help="replay ours, with no GPU")
     parser.add_argument("--seed", type=int, default=0, help="the first of four seeds")
-    parser.add_argument("--seconds", type=float, default=52, help="start no trial after this")
+    parser.add_argument("--seconds", type=float, default=120, help="start no trial after this")
     parser.add_argument("--trial-seconds", type=float, default=8, help="stop a trial at this")
     options = parser.parse_args(argv)
     cases, *others = (

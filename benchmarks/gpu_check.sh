@@ -17,9 +17,10 @@ workers=$("$python" -c 'import xdist; print("-n 6")' 2>/dev/null)
 step_gpu() { pytest tests/gpu -m "not stress and not whole_card" $workers --durations=3; }
 step_per_thread() { CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 step_gpu; }
 step_gpu_vmm() { PYTEST_ADDOPTS="--backing vmm" step_gpu; }
-step_stress_vmm() { pytest tests/gpu -m stress -s --backing vmm -k "not cupys"; }
 step_whole_card() { pytest tests/gpu -m whole_card && pytest tests/gpu -m whole_card --backing vmm; }
+# A stress checks the card's free memory, so nothing may run beside it.
 step_stress() { pytest tests/gpu -m stress -s; }
+step_stress_vmm() { pytest tests/gpu -m stress -s --backing vmm -k "not cupys"; }
 step_demo() { "$python" -m cupy_pools demo; }
 step_engine() { "$python" benchmarks/engine.py; }
 step_allocators() { "$python" benchmarks/allocators.py; }
