@@ -2,13 +2,14 @@
 PYTHON ?= python3
 CUDA ?= 12
 VENV ?= .venv
+CUPY_VERSIONS ?= >=13,<15
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet
 SOURCES := pyproject.toml $(shell find cupy_pools cython_src -type f ! -name '*.pyc')
 SANITIZED := $(VENV)/sanitized
 
-.PHONY: demo test guest-kernel lint sanitize benchmark clean
+.PHONY: demo test test-cupy13 test-installs guest-kernel lint sanitize benchmark clean
 
 # CuPy compiles kernels at run time, so beside a driver it needs CUDA's libraries.
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -20,6 +21,12 @@ demo: $(VENV)/.installed $(if $(HAS_DRIVER),$(CUPY))
 test: $(VENV)/.installed $(VENV)/.test $(CUPY)
 	$(BIN)/python -m pytest
 
+test-cupy13:
+	$(MAKE) test VENV=$(VENV)-cupy13 CUPY_VERSIONS='==13.6.*'
+
+test-installs:
+	PYTHON=$(PYTHON) tests/installs.sh
+
 # A kernel for tests/guest, from Debian's archive. It is unpacked, not installed.
 guest-kernel: build/guest/boot
 
@@ -29,11 +36,15 @@ build/guest/boot:
 		$$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-/ {print $$2}')
 	for package in build/guest/*.deb; do dpkg -x $$package build/guest && rm $$package; done
 
+# The stubs leave out what only Cython uses.
 lint: $(VENV)/.installed $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	PATH=$(abspath $(BIN)):$$PATH cython-lint $$(find cython_src -name '*.p[xy][dx]')
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest cupy_pools._native --mypy-config-file pyproject.toml \
+		--ignore-missing-stub --ignore-disjoint-bases \
+		--allowlist tests/stubtest_allowlist.txt --ignore-unused-allowlist
 
 # Python leaks by design, so leaks are left to the pool's own check().
 sanitize: $(SANITIZED)/.installed $(VENV)/.test $(CUPY)
@@ -50,7 +61,7 @@ benchmark: $(VENV)/.installed $(CUPY)
 		$(BIN)/python benchmarks/$$name.py || exit; done)
 
 clean:
-	rm -rf $(VENV) build
+	rm -rf $(VENV) $(VENV)-cupy13 build
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -69,7 +80,7 @@ $(VENV)/.lint: | $(BIN)/python
 	touch $@
 
 $(CUPY): | $(BIN)/python
-	$(PIP) install 'cupy-cuda$(CUDA)x$(if $(HAS_DRIVER),[ctk])>=13,<15'
+	$(PIP) install 'cupy-cuda$(CUDA)x$(if $(HAS_DRIVER),[ctk])$(CUPY_VERSIONS)'
 	touch $@
 
 $(SANITIZED)/.installed: $(SOURCES) | $(VENV)/.installed

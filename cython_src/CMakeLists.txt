@@ -32,6 +32,8 @@ foreach(source IN LISTS modules)
             # Printing a SystemExit from a destructor would end the process on the spot.
             -X unraisable_tracebacks=False
             -X cdivision=True -X auto_pickle=False -X binding=False
+            # Without signatures, help() shows no arguments and stubtest checks only names.
+            -X embedsignature=True -X embedsignature.format=clinic
             "${package}/${source}" -o "${module}.c"
     VERBATIM)
   python_add_library(${module} MODULE "${module}.c" WITH_SOABI)

@@ -81,10 +81,7 @@ cdef class Front:
         return current_pool(self).allocate_raw(size).address if size else 0
 
     def deallocate(self, ptr):
-        """deallocate(ptr)
-
-        Give back an address from `allocate`. Any other but 0 is a ValueError.
-        """
+        """Give back an address from `allocate`. Any other but 0 is a ValueError."""
         cdef DevicePool pool
         try:
             address = operator.index(ptr)
