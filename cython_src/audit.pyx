@@ -2,7 +2,7 @@
 
 import gc
 
-from .addresses cimport table_get
+from .addresses cimport AddressTable, table_get
 from .blocks cimport bin_of
 from .entries cimport Entry, entry_for
 from .heap cimport Heap, Lane
@@ -255,7 +255,7 @@ cdef class Audit:
         return 0
 
     cdef int live(self, DevicePool pool) except -1:
-        cdef size_t count, total, index, raw = 0
+        cdef size_t count, total
         cdef Block* block = self.engine.in_use
         count, total = self.walk(block, IN_USE)
         require(count == self.heap.live_blocks, "live blocks")
@@ -267,13 +267,8 @@ cdef class Audit:
             )
             require(not block.marked or block.address in pool.marks, "a lost mark")
             block = block.next
-        for index in range(pool.raw_blocks.capacity):
-            block = pool.raw_blocks.entries[index]
-            if block != NULL:
-                require(block.state == IN_USE, "a raw pointer's block is not in use")
-                require(table_get(&pool.raw_blocks, block.address) == block, "a raw entry")
-                raw += 1
-        require(raw == pool.raw_blocks.count, "the raw pointer count")
+        check_table(&pool.numpy_blocks)
+        check_table(&pool.ledger.raw)
         return 0
 
     cdef int descriptors(self) except -1:
@@ -286,6 +281,19 @@ cdef class Audit:
         require(spare == self.engine.spare_count, "spare descriptors")
         require(spare + self.described == self.nodes, "descriptors have leaked")
         return 0
+
+
+cdef int check_table(AddressTable* table) except -1:
+    cdef size_t index, count = 0
+    cdef Block* block
+    for index in range(table.capacity):
+        block = table.entries[index]
+        if block != NULL:
+            require(block.state == IN_USE, "a raw pointer's block is not in use")
+            require(table_get(table, block.address) == block, "a raw entry")
+            count += 1
+    require(count == table.count, "the raw pointer count")
+    return 0
 
 
 cdef int check_ledger(Ledger ledger) except -1:
@@ -337,7 +345,7 @@ def bookkeeping_bytes(DevicePool pool not None):
     return (
         engine.chunk_count * NODES_PER_CHUNK * sizeof(Block)
         + engine.slabs * sizeof(Slab)
-        + pool.raw_blocks.capacity * sizeof(Block*)
+        + (pool.numpy_blocks.capacity + pool.ledger.raw.capacity) * sizeof(Block*)
         + pool.ledger.entries.capacity * sizeof(Entry)
         + (len(pool.heap.lanes) + 1) * sizeof(Arena)
     )

@@ -159,7 +159,7 @@ cdef int deallocate_on(uintptr_t address, intptr_t stream) except -1:
         visit.enter()
         if pool.is_pinned:  # which waits only for the streams that it is told of
             state = visit.state()
-            block = table_get(&pool.raw_blocks, address)
+            block = table_get(&pool.ledger.raw, address)
             if block != NULL:
                 pool.mark(block, state)
         return give_back(pool, address)

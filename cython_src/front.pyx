@@ -78,7 +78,7 @@ cdef class Front:
         Return the address of `nbytes` bytes, yours until `deallocate`. Size 0 gives 0.
         """
         cdef size_t size = round_up(byte_count(self, nbytes))
-        return current_pool(self).allocate_raw(size).address if size else 0
+        return current_pool(self).allocate_raw(size, False).address if size else 0
 
     def deallocate(self, ptr):
         """Give back an address from `allocate`. Any other but 0 is a ValueError."""

@@ -29,8 +29,8 @@ cdef inline bint add_raw(Ledger ledger, Block* block) noexcept:
     return True
 
 
-cdef inline bint remove_raw(Ledger ledger, uintptr_t address) noexcept:
+cdef inline Block* remove_raw(Ledger ledger, uintptr_t address) noexcept:
     cdef Block* block = table_pop(&ledger.raw, address)
     if block != NULL:
         ledger.raw_bytes -= block.size
-    return block != NULL
+    return block

@@ -53,7 +53,7 @@ cdef struct Pending:
 cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
-        return pool.allocate_listed(round_up(max(size, <size_t>1)))
+        return pool.allocate_raw(round_up(max(size, <size_t>1)), True)
     except Exception as error:
         if not pool.supply.is_refusal(error):
             raise
@@ -90,7 +90,7 @@ cdef void handle_free(void* pool, void* address, size_t _size) noexcept with gil
 
 
 cdef size_t size_at(void* pool, void* address) noexcept with gil:
-    cdef Block* block = table_get(&(<DevicePool>pool).raw_blocks, <uintptr_t>address)
+    cdef Block* block = table_get(&(<DevicePool>pool).numpy_blocks, <uintptr_t>address)
     return 0 if block == NULL else block.size
 
 

@@ -24,7 +24,7 @@ cdef class DevicePool:
     cdef list observers
     cdef dict marks
     cdef dict owners  # how many an exported block has, by address
-    cdef AddressTable raw_blocks
+    cdef AddressTable numpy_blocks  # other raw pointers are in the ledger
     cdef size_t peak_live_bytes
     cdef size_t earlier_peak  # before `reset_peak`, which must not change the policy
     cdef readonly size_t allocations
@@ -50,8 +50,7 @@ cdef class DevicePool:
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)
     cdef int mark(self, Block* block, user) except -1
     cdef int record_stream(self, Block* block, stream) except -1
-    cdef Block* allocate_listed(self, size_t size) except NULL
-    cdef Block* allocate_raw(self, size_t size) except NULL
+    cdef Block* allocate_raw(self, size_t size, bint for_numpy) except NULL
     cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1
     cdef unsigned int wait_for_release(self) except 0

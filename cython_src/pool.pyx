@@ -98,7 +98,7 @@ cdef class DevicePool:
         self.owners = {}
 
     def __dealloc__(self):
-        table_free(&self.raw_blocks)
+        table_free(&self.numpy_blocks)
 
     cdef Block* allocate(self, size_t size) except NULL:
         cdef void* lane = routine_lane(self)
@@ -353,25 +353,18 @@ cdef class DevicePool:
                     self.mark(block, graph)
         return 0
 
-    cdef Block* allocate_listed(self, size_t size) except NULL:
+    cdef Block* allocate_raw(self, size_t size, bint for_numpy) except NULL:
         """Allocate a block that `free_raw` finds by its address."""
         cdef Block* block = self.allocate(size)
-        if not table_add(&self.raw_blocks, block):
-            self.free(block)
-            raise MemoryError("no host memory is left for the pool's own books")
-        return block
-
-    cdef Block* allocate_raw(self, size_t size) except NULL:
-        cdef Block* block = self.allocate_listed(size)
-        if not add_raw(self.ledger, block):
-            self.free(table_pop(&self.raw_blocks, block.address))
-            raise MemoryError("no host memory is left for the pool's own books")
-        return block
+        if table_add(&self.numpy_blocks, block) if for_numpy else add_raw(self.ledger, block):
+            return block
+        self.free(block)
+        raise MemoryError("no host memory is left for the pool's own books")
 
     cdef Block* pop_raw(self, uintptr_t address, bint from_numpy) noexcept:
-        if from_numpy or remove_raw(self.ledger, address):
-            return table_pop(&self.raw_blocks, address)
-        return NULL
+        if from_numpy:
+            return table_pop(&self.numpy_blocks, address)
+        return remove_raw(self.ledger, address)
 
     cdef bint free_raw(self, uintptr_t address, bint from_numpy) except -1:
         """Return whether the address was a live raw allocation of this pool."""
