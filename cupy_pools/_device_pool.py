@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Literal
 
+from cupy_pools._arrays import parse_dtype, parse_shape
 from cupy_pools._driver import Driver
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
-from cupy_pools._options import cupys_limit, explains_keywords, parse_backing
-from cupy_pools._pool import Pool, parse_dtype, parse_shape
+from cupy_pools._options import cupys_limit, explains_keywords, parse_backing, require_switch
+from cupy_pools._pool import Pool
 from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
 from cupy_pools._vmm import PagedSource
@@ -68,8 +69,7 @@ class MemoryPool(Pool, CupyFront):
                 f"allocator={allocator!r} is not callable: expected None or a CuPy "
                 "allocator, such as cupy.cuda.malloc_managed"
             )
-        if protect_graphs not in (True, False):
-            raise TypeError(f"protect_graphs={protect_graphs!r} is not True or False")
+        require_switch(protect_graphs, "protect_graphs")
         self._backing = check_backing(backing, allocator)
         import_cupy()
         from cupy_pools._layout import handle_factory

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cupy_pools import _topology
+from cupy_pools._arrays import parse_dtype, parse_shape, reach_of
 from cupy_pools._host_sources import HostSource
 from cupy_pools._native.host_front import HostFront
 from cupy_pools._native.host_pool import HostPool
@@ -19,7 +20,7 @@ from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
 from cupy_pools._pages import HugePages, NumaNode, Pages
 from cupy_pools._placement import Placement, placement_of
-from cupy_pools._pool import Pool, parse_dtype, parse_limit, parse_shape
+from cupy_pools._pool import Pool, parse_limit
 from cupy_pools._sizes import SizeLike
 
 
@@ -135,11 +136,8 @@ def extent_of(array: Any) -> tuple[int, int]:
         ) from None
     if view.size == 0:
         return 0, 0
-    reaches = [
-        (length - 1) * step for length, step in zip(view.shape, view.strides, strict=True)
-    ]
-    lowest = view.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    return lowest, sum(map(abs, reaches)) + view.itemsize
+    low, high = reach_of(view.shape, view.strides, view.itemsize)
+    return view.ctypes.data + low, high - low
 
 
 _AnyHostPool = TypeVar("_AnyHostPool", bound=HostPoolBase)

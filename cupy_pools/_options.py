@@ -33,6 +33,11 @@ def parse_switch(text: str, name: str) -> bool:
     return switch
 
 
+def require_switch(value: object, name: str) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name}={value!r} is not True or False")
+
+
 def parse_growth(value: object, name: str) -> Size:
     growth = parse_size(value, name)
     if not growth:

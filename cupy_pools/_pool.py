@@ -4,15 +4,12 @@ import functools
 import itertools
 import math
 import numbers
-import operator
 import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
-
-import numpy as np
 
 from cupy_pools._company import Company, has_launcher
 from cupy_pools._holdings import warn_of_raw_pointers
@@ -25,7 +22,7 @@ from cupy_pools._native.snapshots import live_blocks
 from cupy_pools._native.streams import Streams
 from cupy_pools._native.tallies import Tallies
 from cupy_pools._observer import Observer
-from cupy_pools._options import parse_growth, parse_max_idle
+from cupy_pools._options import parse_growth, parse_max_idle, require_switch
 from cupy_pools._sizes import Size, SizeLike, parse_size
 from cupy_pools._sources import Source
 from cupy_pools._stats import Stats
@@ -59,8 +56,7 @@ class Pool(Front):
         max_idle: SizeLike | None,
         sites: bool,
     ) -> None:
-        if sites not in (True, False):
-            raise TypeError(f"sites={sites!r} is not True or False")
+        require_switch(sites, "sites")
         self._tallies = Tallies(sites)
         self._limit = None if limit is None else parse_size(limit, "limit")
         self._reserve = parse_size(reserve, "reserve")
@@ -227,23 +223,6 @@ class Pool(Front):
         """Verify every list, table and counter on every device; RuntimeError if wrong."""
         for pool in self._used_pools().values():
             audit.check(pool)
-
-
-def parse_dtype(dtype: Any) -> np.dtype[Any]:
-    element: np.dtype[Any] = np.dtype(dtype)
-    if element.hasobject:
-        raise TypeError(f"dtype={element} holds objects: expected a plain data type")
-    return element
-
-
-def parse_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        lengths = tuple(map(operator.index, shape if np.ndim(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"shape={shape!r} is not an integer or a sequence of them") from None
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"shape={shape!r} is negative: expected lengths of 0 or more")
-    return lengths
 
 
 def parse_limit(size: object, fraction: object) -> Size:

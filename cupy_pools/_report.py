@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -110,14 +110,7 @@ class Report:
         return cls([section for section in sections if section.stats.allocations], replaced_by)
 
     def write(self, file: TextIO | PathLike | None) -> None:
-        if isinstance(file, str | os.PathLike):
-            path = Path(file)
-            text = self.as_json() if path.suffix.lower() == ".json" else self.as_text()
-            path.write_text(text, encoding="utf-8")
-        elif file is not None and not hasattr(file, "write"):
-            raise TypeError(f"file={file!r} is not a path, an open text file or None")
-        else:
-            print(self.as_text(), end="", file=sys.stderr if file is None else file, flush=True)
+        write_document(file, self.as_json, self.as_text)
 
     def as_json(self) -> str:
         document: dict[str, Any] = {
@@ -140,6 +133,19 @@ class Report:
         return "\n".join(lines) + "\n"
 
 
+def write_document(
+    file: TextIO | PathLike | None, as_json: Callable[[], str], as_text: Callable[[], str]
+) -> None:
+    if isinstance(file, str | os.PathLike):
+        path = Path(file)
+        text = as_json() if path.suffix.lower() == ".json" else as_text()
+        path.write_text(text, encoding="utf-8")
+    elif file is not None and not hasattr(file, "write"):
+        raise TypeError(f"file={file!r} is not a path, an open text file or None")
+    else:
+        print(as_text(), end="", file=sys.stderr if file is None else file, flush=True)
+
+
 def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
@@ -156,7 +162,7 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
             "pool size",
             f"{size(stats.reserved_bytes)} in {plural(stats.segments, 'segment')}{limit}",
         ),
-        ("live", f"{size(stats.live_bytes)} in {plural(stats.live_blocks, 'block')}"),
+        ("live", amount(stats.live_bytes, stats.live_blocks)),
         ("free", f"{size(stats.free_bytes)}, largest block {size(stats.largest_free_bytes)}"),
     ]
     if stats.slack_bytes:

@@ -3,13 +3,12 @@
 import json
 import os
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
 from cupy_pools._install import current_report
 from cupy_pools._launcher import own_path
-from cupy_pools._report import PathLike
+from cupy_pools._report import PathLike, write_document
 from cupy_pools._sizes import format_size
 
 FORMAT = "cupy-pools-summary"
@@ -86,11 +85,5 @@ def _row(label: str, cells: Sequence[str], worst: str) -> str:
 
 def write(summary: Document, file: TextIO | PathLike | None) -> None:
     if isinstance(file, str | os.PathLike):
-        path = own_path(file).expanduser()
-        is_json = path.suffix.lower() == ".json"
-        text = json.dumps(summary, indent=2) + "\n" if is_json else as_text(summary)
-        path.write_text(text, encoding="utf-8")
-    elif file is not None and not hasattr(file, "write"):
-        raise TypeError(f"file={file!r} is not a path, an open text file or None")
-    else:
-        print(as_text(summary), end="", file=sys.stderr if file is None else file, flush=True)
+        file = own_path(file).expanduser()
+    write_document(file, lambda: json.dumps(summary, indent=2) + "\n", lambda: as_text(summary))

@@ -11,7 +11,7 @@ from cupy_pools._fallback import host_pool_like, why_no_gpu
 from cupy_pools._host_pool import HostMemoryPool
 from cupy_pools._install import Installation, install
 from cupy_pools._launcher import process_name
-from cupy_pools._options import _unknown, options_from_environment
+from cupy_pools._options import _unknown, options_from_environment, require_switch
 from cupy_pools._pinned_pool import PinnedMemoryPool, _parse_flags
 from cupy_pools._trace import Trace, start_requested_trace
 
@@ -28,8 +28,7 @@ class Settings:
         device = _with_defaults(MemoryPool, self.device, "pinned")
         if device["allocator"] is not None and not callable(device["allocator"]):
             raise TypeError(f"allocator={device['allocator']!r} is not callable, or None")
-        if device["protect_graphs"] not in (True, False):
-            raise TypeError(f"protect_graphs={device['protect_graphs']!r} is not True or False")
+        require_switch(device["protect_graphs"], "protect_graphs")
         check_backing(device["backing"], device["allocator"])
         host_pool_like(self.device)
         if self.pinned is not False:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cupy_pools._arrays import reach_of
 from cupy_pools._device_pool import import_cupy
 from cupy_pools._driver import Driver
 from cupy_pools._ipc_memory import HeldBlock, hold, map_segment, working_on
@@ -127,7 +128,7 @@ def export(array: Any) -> Export:
     block, segment, offset = None, b"", 0
     if array.size:
         block = hold(pointer.mem)
-        low, high = _reach(array.shape, array.strides, array.itemsize)
+        low, high = reach_of(array.shape, array.strides, array.itemsize)
         if not -low <= pointer.ptr - block.start <= pointer.mem.size - high:
             raise ValueError("cannot export this view: it reaches outside its array's memory")
         with working_on(driver, pointer.device_id):
@@ -162,7 +163,7 @@ def open(handle: Handle) -> Opened:
         owner, address, low, high = None, 0, 0, 0
     else:
         owner, address = _locate(driver, device, handle)
-        low, high = _reach(handle.shape, handle._strides, handle.dtype.itemsize)
+        low, high = reach_of(handle.shape, handle._strides, handle.dtype.itemsize)
     memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, device)
     pointer = cupy.cuda.MemoryPointer(memory, -low)
     return Opened(cupy.ndarray(handle.shape, handle.dtype, pointer, handle._strides), driver)
@@ -176,12 +177,6 @@ def _driver() -> Driver:
 
 def _this_process() -> str:
     return f"{_FAMILY}-{os.getpid()}"
-
-
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """Return where an array's bytes begin and end, counted from its first element."""
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + itemsize
 
 
 def _handle_of(driver: Driver, base: int) -> bytes:

@@ -57,6 +57,13 @@ cdef int context_pid = 0  # the process in which a context has been seen
 cdef dict primary_contexts = {}  # retained for good, as the runtime's are
 
 
+cdef void* open_driver() except NULL:
+    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
+    if library == NULL:
+        raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
+    return library
+
+
 cdef int bind(void* library, const char* name, void* function) except -1:
     cdef void* address = dlsym(library, name)
     if address == NULL:
@@ -69,9 +76,7 @@ cdef int bind(void* library, const char* name, void* function) except -1:
 
 def load():
     """Open the driver. This comes before every other call here."""
-    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
-    if library == NULL:
-        raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
+    cdef void* library = open_driver()
     bind(library, "cuCtxGetCurrent", &cu.get_context)
     bind(library, "cuCtxGetDevice", &cu.context_device)
     bind(library, "cuDevicePrimaryCtxGetState", &cu.context_state)

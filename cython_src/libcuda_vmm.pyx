@@ -2,9 +2,10 @@
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 
 cimport cython
+
+from .libcuda cimport bind, open_driver
 
 cdef enum:
     OUT_OF_MEMORY = 2
@@ -47,18 +48,8 @@ cdef struct Functions:
 cdef Functions cu
 
 
-cdef int bind(void* library, const char* name, void* function) except -1:
-    cdef void* address = dlsym(library, name)
-    if address == NULL:
-        raise RuntimeError(f"the CUDA driver has no {name.decode()}")
-    (<void**>function)[0] = address
-    return 0
-
-
 cdef int load() except -1:
-    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
-    if library == NULL:
-        raise RuntimeError(f"cannot load the CUDA driver: {dlerror().decode()}")
+    cdef void* library = open_driver()
     bind(library, "cuDeviceGetAttribute", &cu.attribute)
     bind(library, "cuDeviceCanAccessPeer", &cu.can_access)
     bind(library, "cuMemGetAllocationGranularity", &cu.granularity)
