@@ -103,6 +103,12 @@ cdef Block* find(Engine* engine, Search* search) noexcept:
     if block != NULL:
         return block
     index = next_occupied_bin(search.bins, index)
+    if index >= 0:
+        block = best_in_bin(engine, search, index, PROBES)
+    if block != NULL or index < 0 or not search.mask:
+        return block
+    # Holes that start within a page pile up in these bins, and are too short once aligned.
+    index = next_occupied_bin(search.bins, max(index, bin_of(search.size + search.mask)))
     return NULL if index < 0 else best_in_bin(engine, search, index, PROBES)
 
 

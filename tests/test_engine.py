@@ -135,6 +135,17 @@ def test_a_hit_looks_at_a_few_blocks_however_many_are_free(gpu):
     assert 1 <= round(steps - before.mean_search_steps * before.allocations) <= 16
 
 
+@pytest.mark.parametrize("kind", ["device", "pinned", "host"])
+def test_the_search_stays_short_under_churn_on_every_kind_of_pool(gpu, kind):
+    """On the host, holes that start within a page look large enough and are not."""
+    pool = {"device": gpu.pool, "pinned": gpu.pinned_pool, "host": HostMemoryPool}[kind]()
+    generator = random.Random(0)
+    live = [None] * 10_000
+    for index in [*range(len(live)), *generator.choices(range(len(live)), k=40_000)]:
+        live[index] = pool.malloc(int(2 ** generator.uniform(9, 16)))
+    assert pool.stats().mean_search_steps < 8
+
+
 @pytest.mark.parametrize("size", [100, 100 * KIB, 3 * MIB])
 def test_an_unknown_or_twice_freed_pointer_changes_nothing(gpu, size):
     pool = gpu.pool()
