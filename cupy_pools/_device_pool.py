@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from cupy_pools._arrays import parse_dtype, parse_shape
 from cupy_pools._driver import Driver
@@ -32,7 +32,21 @@ def import_cupy() -> ModuleType:
     return module
 
 
-class MemoryPool(Pool, CupyFront):
+class StandIn:
+    """Passes `isinstance` for CuPy's class of the same name, whose layout bars subclassing."""
+
+    _cupys_name: ClassVar[str]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        cupys: type = getattr(import_cupy().cuda, self._cupys_name)
+        return cupys
+
+    def __dir__(self) -> list[str]:
+        return [*dir(type(self)), *vars(self)]
+
+
+class MemoryPool(StandIn, Pool, CupyFront):
     """A replacement for `cupy.cuda.MemoryPool`. Creating one makes no CUDA call.
 
     Args:
@@ -49,6 +63,7 @@ class MemoryPool(Pool, CupyFront):
     """
 
     _kind = "device"
+    _cupys_name = "MemoryPool"
     _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 
     @explains_keywords

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from cupy_pools._device_pool import import_cupy
+from cupy_pools._device_pool import StandIn, import_cupy
 from cupy_pools._driver import CUDA_NOT_INITIALIZED, Driver
 from cupy_pools._host_pool import HostPoolBase
 from cupy_pools._host_sources import HostSource, PinnedSource
@@ -25,7 +25,7 @@ _FLAGS = {
 _IMPORTING_PID = os.getpid()
 
 
-class PinnedMemoryPool(HostPoolBase, PinnedFront):
+class PinnedMemoryPool(StandIn, HostPoolBase, PinnedFront):
     """A replacement for `cupy.cuda.PinnedMemoryPool`. Creating one makes no CUDA call.
 
     Args:
@@ -40,6 +40,7 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
     """
 
     _kind = "pinned"
+    _cupys_name = "PinnedMemoryPool"
     _protect_graphs = True
     _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 

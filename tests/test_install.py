@@ -169,3 +169,14 @@ def test_the_report_names_a_library_that_replaced_us():
     cupy.cuda.set_allocator(their_allocator)
     assert "replaced by test_install." in report()
     assert "their_allocator" in report()
+
+
+def test_the_default_pools_are_still_instances_of_cupys_classes(gpu):
+    with cupy_pools.install(report=False):
+        device, pinned = cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()
+    assert isinstance(device, cupy.cuda.MemoryPool)
+    assert isinstance(device, cupy_pools.MemoryPool)
+    assert isinstance(pinned, cupy.cuda.PinnedMemoryPool)
+    assert not isinstance(pinned, cupy.cuda.MemoryPool)
+    assert "stats" in dir(device)
+    assert "placement" in dir(pinned)
