@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import cupy
+from peers import PyTorch
 from trials import (
     ALLOCATORS,
     ASYNC,
@@ -55,29 +56,19 @@ def _counted_cupy_pool() -> tuple[Any, Callable[[], Calls]]:
     return cupy.cuda.MemoryPool(allocate), lambda: (counts[0], counts[1])
 
 
-class _ExpandableSegments:
-    """PyTorch's allocator. It is the process's only one, and empty between trials."""
+def _expandable_segments() -> PyTorch:
+    """PyTorch's allocator is the process's only one, and empty between trials."""
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    import torch
 
-    def __init__(self) -> None:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        import torch
-
-        def allocate(size: int, device: int) -> int:
-            stream = cupy.cuda.get_current_stream().ptr
-            return torch.cuda.caching_allocator_alloc(size, device, stream)
-
-        self.malloc = cupy.cuda.PythonFunctionAllocator(
-            allocate, lambda ptr, device: torch.cuda.caching_allocator_delete(ptr)
-        ).malloc
-        self.free_all_blocks = torch.cuda.empty_cache
-        self.total_bytes = torch.cuda.memory_reserved
-        torch.cuda.init()
-        sample = self.malloc(PAGE)
-        if not all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()):
-            raise RuntimeError("PyTorch does not use expandable segments here")
-        del sample
-        self.free_all_blocks()
-        gc.freeze()  # as in `warm_up`
+    allocator = PyTorch()
+    sample = allocator.malloc(PAGE)
+    if not all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot()):
+        raise RuntimeError("PyTorch does not use expandable segments here")
+    del sample
+    allocator.free_all_blocks()
+    gc.freeze()  # as in `warm_up`
+    return allocator
 
 
 def _fresh_pool(allocator: str) -> tuple[Any, Callable[[], Calls | None]]:
@@ -86,7 +77,7 @@ def _fresh_pool(allocator: str) -> tuple[Any, Callable[[], Calls | None]]:
     if allocator == ASYNC:  # it lives in the driver, which does not count for us
         return cupy.cuda.MemoryAsyncPool(), lambda: None
     if allocator == TORCH:
-        return _ExpandableSegments(), lambda: None
+        return _expandable_segments(), lambda: None
     pool = cupy_pools.MemoryPool(backing="vmm" if allocator == VMM else "malloc")
     return pool, lambda: calls_of(pool.stats())
 

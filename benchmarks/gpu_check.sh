@@ -7,7 +7,8 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
-"$python" -m pip install -q --no-index --no-build-isolation --no-deps --target "$site" . || exit
+"$python" -m pip install -q --no-index --no-build-isolation --no-deps --target "$site" \
+  --config-settings build-dir=build/gpu_check . || exit
 export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 pytest() { "$python" -m pytest -q --tb=short "$@"; }
@@ -21,6 +22,8 @@ step_whole_card() { pytest tests/gpu -m whole_card && pytest tests/gpu -m whole_
 # A stress checks the card's free memory, so nothing may run beside it.
 step_stress() { pytest tests/gpu -m stress -s; }
 step_stress_vmm() { pytest tests/gpu -m stress -s --backing vmm -k "not cupys"; }
+# Not among the default steps: CUPY_SOURCE names CuPy's unpacked source distribution.
+step_cupy_suite() { "$python" tests/cupy_suite/compare.py "${CUPY_SOURCE:?}"; }
 step_demo() { "$python" -m cupy_pools demo; }
 step_engine() { "$python" benchmarks/engine.py; }
 step_allocators() { "$python" benchmarks/allocators.py; }

@@ -1,0 +1,107 @@
+"""Runs CuPy's own tests with and without our pools, and lists those that end differently.
+
+Needs a GPU, pytest-xdist, and the unpacked source distribution of the CuPy that is installed.
+Compiling kernels takes most of the time, so this uses CuPy's seeded sampling: every test
+function runs, with a fifteenth of its parameters and dtypes. Tests marked slow are left out,
+since some take most of the card. Exits with 1 if a difference is not in known_differences.txt.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+PARTS = [
+    "cuda_tests/memory_hooks_tests",
+    *(
+        f"cuda_tests/test_{name}.py"
+        for name in ("graph", "memory", "memory_hook", "pinned_memory", "stream", "texture")
+    ),
+    *(f"{name}_tests" for name in ("core", "creation", "manipulation", "sorting", "fft")),
+    "linalg_tests",
+    "test_init.py::TestMemoryPool",
+]
+
+
+def run_suite(source, with_pools, seconds, workers):
+    """Return the outcome of each test, and the text of its failure."""
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes = Path(folder, "outcomes.json")
+        settings = {
+            "with_pools": with_pools,
+            "deadline": time.time() + seconds,
+            "outcomes": str(outcomes),
+        }
+        search_path = [str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {
+            "CUPY_SUITE_SETTINGS": json.dumps(settings),
+            "CUPY_TEST_RANDOM_SUBSAMPLE": "1",
+            "_CUPY_TEST_SUBSAMPLE_SEED": "0",
+            "PYTHONHASHSEED": "0",
+            "PYTHONPATH": os.pathsep.join(search_path),
+        }
+        command = [sys.executable, "-m", "pytest", "-p", "suite_plugin", "-m", "not slow"]
+        command += ["-n", str(workers), "--dist", "worksteal", "--tb=short", "-q"]
+        command += [f"cupy_tests/{part}" for part in PARTS]
+        # From tests/, or the unbuilt sources would hide the CuPy that is installed.
+        done = subprocess.run(
+            command,
+            cwd=source / "tests",
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        if done.returncode not in (0, 1) or not outcomes.exists():
+            sys.exit(f"pytest ended with status {done.returncode}:\n{done.stdout[-4000:]}")
+        print(done.stdout.splitlines()[-1], flush=True)
+        return json.loads(outcomes.read_text())
+
+
+def differences(ours, theirs):
+    """Return the tests that both runs reached, or that only one had, with unlike outcomes."""
+    pairs = {
+        test: tuple(run.get(test, ["absent"])[0] for run in (ours, theirs))
+        for test in sorted(ours.keys() | theirs.keys())
+    }
+    return {test: pair for test, pair in pairs.items() if len({*pair} - {"not run"}) == 2}
+
+
+def is_known(test):
+    lines = (HERE / "known_differences.txt").read_text().splitlines()
+    return any(re.search(line, test) for line in lines if line and not line.startswith("#"))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("source", type=Path, help="CuPy's unpacked source distribution")
+    parser.add_argument("--seconds", type=float, default=3600, help="for each of the two runs")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    if not (options.source / "tests" / "cupy_tests").is_dir():
+        parser.error(f"{options.source} has no tests/cupy_tests")
+    ours, theirs = (
+        run_suite(options.source, with_pools, options.seconds, options.workers)
+        for with_pools in (True, False)
+    )
+    found = differences(ours, theirs)
+    for test, (outcome, _) in ours.items():
+        if outcome == "failed" and not is_known(test):
+            print(f"\n{test}\n{ours[test][1][-1500:]}")
+    for name, run in (("with our pools", ours), ("with CuPy's", theirs)):
+        print(f"{name}: {dict(collections.Counter(outcome for outcome, _ in run.values()))}")
+    for test, (with_ours, with_theirs) in found.items():
+        print(f"{'known' if is_known(test) else 'NEW'}: {test}: {with_ours}, not {with_theirs}")
+    return 0 if all(map(is_known, found)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
