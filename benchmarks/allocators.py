@@ -25,6 +25,8 @@ Result = list[float] | str
 
 
 def take_turn(case: Case, make: Callable[[], Allocator]) -> float | None:
+    # Until a thread has a context, asking for its device is many times slower.
+    cupy.cuda.runtime.memGetInfo()
     allocator = make()
     cupy.cuda.set_allocator(allocator.malloc)
     try:

@@ -99,6 +99,7 @@ def no_automatic_gc():
 def python(tmp_path, backing):
     """Run Python on this very build, in an empty folder: with `code`, or with arguments."""
     search_path = [str(Path(folder).parent) for folder in cupy_pools.__path__]
+    search_path += filter(None, [os.environ.get("PYTHONPATH")])
 
     def run(*arguments, code=None, cwd=tmp_path, **variables):
         if backing != "malloc":

@@ -48,19 +48,13 @@ def run_suite(source, with_pools, seconds, workers):
             "PYTHONPATH": os.pathsep.join(search_path),
         }
         command = [sys.executable, "-m", "pytest", "-p", "suite_plugin", "-m", "not slow"]
-        command += ["-n", str(workers), "--dist", "worksteal", "--tb=short", "-q"]
+        command += ["-n", str(workers), "--maxschedchunk", "8", "--tb=short", "-qq"]
+        command += ["--no-summary", "--disable-warnings"]
         command += [f"cupy_tests/{part}" for part in PARTS]
         # From tests/, or the unbuilt sources would hide the CuPy that is installed.
-        done = subprocess.run(
-            command,
-            cwd=source / "tests",
-            env=os.environ | variables,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        done = subprocess.run(command, cwd=source / "tests", env=os.environ | variables)
         if done.returncode not in (0, 1) or not outcomes.exists():
-            sys.exit(f"pytest ended with status {done.returncode}:\n{done.stdout[-4000:]}")
-        print(done.stdout.splitlines()[-1], flush=True)
+            sys.exit(f"pytest ended with status {done.returncode}")
         return json.loads(outcomes.read_text())
 
 

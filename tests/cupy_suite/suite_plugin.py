@@ -1,5 +1,6 @@
 """The pytest plugin behind compare.py: installs the pools, and notes each test's outcome."""
 
+import faulthandler
 import json
 import os
 import random
@@ -9,10 +10,13 @@ from pathlib import Path
 import pytest
 
 SETTINGS = json.loads(os.environ["CUPY_SUITE_SETTINGS"])
+SECONDS_A_TEST = 40
+UNCAPTURED_STDERR = pytest.StashKey[int]()
 outcomes = {}
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.stash[UNCAPTURED_STDERR] = os.dup(2)
     random.seed(0)  # CuPy shuffles its combinations of dtypes while it is collected
     if SETTINGS["with_pools"]:
         import cupy
@@ -25,9 +29,16 @@ def pytest_configure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
+def pytest_runtest_setup(item):
     if time.time() > SETTINGS["deadline"]:
         pytest.skip("out of time")
+    # A test that hangs shows where, even without the GIL, and xdist replaces its worker.
+    stderr = item.config.stash[UNCAPTURED_STDERR]
+    faulthandler.dump_traceback_later(SECONDS_A_TEST, exit=True, file=stderr)
+
+
+def pytest_runtest_logfinish():
+    faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_collectreport(report):
