@@ -7,7 +7,6 @@ So each function passes a gate, takes the GIL and sets the exception aside.
 import atexit
 import os
 
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport intptr_t, uintptr_t
@@ -18,7 +17,7 @@ from .addresses cimport table_get
 from .front cimport Front
 from .nodes cimport Block
 from .pool cimport DevicePool
-from .postponed cimport postpone
+from .postponed cimport Pending, postpone, reinstate, set_aside
 from .raw_streams cimport Visit
 from .streams cimport Streams, is_inherited
 
@@ -67,12 +66,6 @@ cdef struct Table:
     void* (*allocate)(PyObject*, size_t, int, void*) noexcept nogil
     int (*deallocate)(void*, void*) noexcept nogil
     const char* (*last_error)() noexcept nogil
-
-
-cdef struct Pending:
-    PyObject* kind
-    PyObject* value
-    PyObject* traceback
 
 
 cdef Table table = Table(VERSION, allocate, deallocate, last_error)
@@ -198,11 +191,9 @@ cdef void* allocate(PyObject* pool, size_t size, int device, void* stream) noexc
 cdef void* allocate_with_gil(
     PyObject* pool, size_t size, int device, void* stream
 ) noexcept with gil:
-    cdef Pending pending
-    cdef void* address
-    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
-    address = try_allocate(pool, size, device, stream)
-    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+    cdef Pending pending = set_aside()
+    cdef void* address = try_allocate(pool, size, device, stream)
+    reinstate(pending)
     return address
 
 
@@ -215,11 +206,9 @@ cdef int deallocate(void* address, void* stream) noexcept nogil:
 
 
 cdef bint deallocate_with_gil(void* address, void* stream) noexcept with gil:
-    cdef Pending pending
-    cdef bint succeeded
-    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
-    succeeded = try_deallocate(address, stream)
-    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+    cdef Pending pending = set_aside()
+    cdef bint succeeded = try_deallocate(address, stream)
+    reinstate(pending)
     return succeeded
 
 

@@ -5,7 +5,6 @@ wrong size at free. So each takes the GIL, sets the exception aside, and finds t
 by its address. A forked child cannot use a pinned pool, and gets the C library's memory.
 """
 
-from cpython.exc cimport PyErr_Fetch, PyErr_Restore
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
@@ -17,7 +16,7 @@ from .addresses cimport table_get
 from .front cimport Front, round_up
 from .nodes cimport UNTOUCHED, Block
 from .pool cimport DevicePool
-from .postponed cimport postpone
+from .postponed cimport Pending, postpone, reinstate, set_aside
 from .streams cimport is_inherited
 
 cdef extern from *:
@@ -44,12 +43,6 @@ cdef extern from *:
 _import_array()
 
 
-cdef struct Pending:
-    PyObject* kind
-    PyObject* value
-    PyObject* traceback
-
-
 cdef Block* try_allocate(DevicePool pool, size_t size) noexcept:
     # NumPy turns NULL into a MemoryError of its own; no other exception can pass it.
     try:
@@ -67,13 +60,11 @@ cdef inline bint is_forked(void* pool) noexcept with gil:
 
 
 cdef Block* allocate(void* pool, size_t size) noexcept with gil:
-    cdef Pending pending
-    cdef Block* block
     if size > SIZE_MAX // 2:
         return NULL
-    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
-    block = try_allocate(<DevicePool>pool, size)
-    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+    cdef Pending pending = set_aside()
+    cdef Block* block = try_allocate(<DevicePool>pool, size)
+    reinstate(pending)
     return block
 
 
@@ -83,10 +74,9 @@ cdef void try_free(DevicePool pool, void* address) noexcept:
 
 
 cdef void handle_free(void* pool, void* address, size_t _size) noexcept with gil:
-    cdef Pending pending
-    PyErr_Fetch(&pending.kind, &pending.value, &pending.traceback)
+    cdef Pending pending = set_aside()
     try_free(<DevicePool>pool, address)
-    PyErr_Restore(pending.kind, pending.value, pending.traceback)
+    reinstate(pending)
 
 
 cdef size_t size_at(void* pool, void* address) noexcept with gil:
