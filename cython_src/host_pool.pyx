@@ -13,11 +13,10 @@ cimport cython
 from libc.stdint cimport uintptr_t
 
 from .heap cimport Lane
-from .ledger cimport Ledger
 from .nodes cimport Block
 from .pool cimport DevicePool, count_allocation, forget, give_up, is_watched, noted
 from .request cimport Request
-from .streams cimport LEGACY, Streams, StreamState, ThreadState, is_capturing
+from .streams cimport LEGACY, StreamState, ThreadState, is_capturing
 
 from . import libcuda
 
@@ -37,17 +36,9 @@ cdef class HostPool(DevicePool):
     cdef dict lanes_by_node
     cdef set active_devices
 
-    def __cinit__(
-        self,
-        Streams streams,
-        int device,
-        supply,
-        bint protect_graphs,
-        list observers,
-        Ledger ledger,
-    ):
-        self.is_pinned = streams.driver is not None
-        self.follows_gpu = supply.source.follows_gpu
+    def __cinit__(self):
+        self.is_pinned = self.streams.driver is not None
+        self.follows_gpu = self.supply.source.follows_gpu
         self.no_stream = StreamState(LEGACY, -1, 0)
         self.lanes_by_device = []
         self.lanes_by_node = {}
