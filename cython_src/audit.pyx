@@ -1,9 +1,8 @@
 """`check()`: walks every list and table, and recounts every counter."""
 
-import gc
-
 from .addresses cimport AddressTable, table_get
 from .blocks cimport bin_of
+from .collector cimport pause_collector, resume_collector
 from .entries cimport Entry, entry_for
 from .heap cimport Heap, Lane
 from .holds cimport Claim, Fence, Graph, Holds
@@ -320,8 +319,7 @@ cdef int check_ledger(Ledger ledger) except -1:
 
 def check(DevicePool pool not None):
     cdef Audit audit
-    collecting = gc.isenabled()
-    gc.disable()  # a finalizer's free would change the lists under the walk
+    cdef bint collecting = pause_collector()
     try:
         audit = Audit(pool.heap)
         audit.segments()
@@ -335,8 +333,7 @@ def check(DevicePool pool not None):
         audit.slabs()
         audit.descriptors()
     finally:
-        if collecting:
-            gc.enable()
+        resume_collector(collecting)
 
 
 def bookkeeping_bytes(DevicePool pool not None):

@@ -7,14 +7,11 @@ from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from libc.stdlib cimport free
 
 from .addresses cimport table_free
+from .collector cimport pause_collector, resume_collector
 from .entries cimport Entry, entry_for, make_room, remove_entry
 from .heap cimport Heap
 from .sites cimport Site, charge_site, refund_site
 from .tallies cimport Tally, charge_tally, current_tally, refund_tally, was_open_for
-
-cdef extern from "Python.h":
-    bint PyGC_Disable()
-    bint PyGC_Enable()
 
 
 @cython.final
@@ -81,7 +78,7 @@ cdef class Ledger:
         cdef Entry* entry
         cdef Site site
         cdef list found = []
-        cdef bint collecting = PyGC_Disable()  # a finalizer's free would change the list
+        cdef bint collecting = pause_collector()
         try:
             # Newest first, so the walk ends long before the blocks of earlier phases.
             while block != NULL and <size_t>len(found) < tally.live_blocks:
@@ -95,6 +92,5 @@ cdef class Ledger:
                     found.append((block.address, block.size, entry.born, site.file, site.line))
                 block = block.next
         finally:
-            if collecting:
-                PyGC_Enable()
+            resume_collector(collecting)
         return found

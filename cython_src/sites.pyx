@@ -12,6 +12,8 @@ from cpython.ref cimport Py_INCREF, Py_XDECREF
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
+from .collector cimport pause_collector, resume_collector
+
 cdef extern from "frameobject.h":
     """
     #if PY_VERSION_HEX < 0x030B0000
@@ -29,8 +31,6 @@ cdef extern from "frameobject.h":
     object caller_of(frame)
     object code_of(frame)
     int instruction_of(frame)
-    bint PyGC_Disable()
-    bint PyGC_Enable()
 
 cdef str NO_FRAME = "<native code>"
 cdef tuple LIBRARIES = ("cupy", "cupyx", "cupy_backends", "numpy", "cupy_pools")
@@ -73,7 +73,7 @@ cdef class Sites:
             self.calls = <Call*>calloc(REMEMBERED_CALLS, sizeof(Call))
             if self.calls == NULL:
                 raise MemoryError("no host memory is left for the pool's own books")
-        cdef bint collecting = PyGC_Disable()  # looking at a frame creates an object
+        cdef bint collecting = pause_collector()  # looking at a frame creates an object
         try:
             frame = current_frame()
             while frame is not None:
@@ -84,8 +84,7 @@ cdef class Sites:
             nowhere = self.site_at(NO_FRAME, 0)
             return <PyObject*>nowhere
         finally:
-            if collecting:
-                PyGC_Enable()
+            resume_collector(collecting)
 
     cdef PyObject* site_of(self, frame) except? NULL:
         # Python finds a line number by reading the function's line table from its start.
@@ -121,7 +120,7 @@ cdef class Sites:
         """Return the file, line, bytes and blocks of each site that holds memory."""
         cdef Site site
         cdef list found = []
-        cdef bint collecting = PyGC_Disable()
+        cdef bint collecting = pause_collector()
         try:
             for site in self.by_line.values():
                 if at_peak and site.stamp == self.peaks:
@@ -131,8 +130,7 @@ cdef class Sites:
                 else:
                     found.append((site.file, site.line, site.live_bytes, site.live_blocks))
         finally:
-            if collecting:
-                PyGC_Enable()
+            resume_collector(collecting)
         return [holding for holding in found if holding[2]]
 
     def reset_peak(self):

@@ -1,7 +1,6 @@
 """Copies of a pool's lists, each taken in one step."""
 
-import gc
-
+from .collector cimport pause_collector, resume_collector
 from .heap cimport Lane
 from .nodes cimport IN_USE, PARKED, SLAB, SLACK, SLOT, Block, Slab, slab_in, slab_of
 from .pool cimport DevicePool
@@ -12,16 +11,14 @@ def live_blocks(DevicePool pool not None):
     """Return the address, size and stream of each block in use, oldest first."""
     cdef Block* block
     cdef list found = []
-    collecting = gc.isenabled()
-    gc.disable()  # a finalizer's free would change the list under the walk
+    cdef bint collecting = pause_collector()
     try:
         block = pool.heap.engine.in_use
         while block != NULL:
             found.append((block.address, block.size, (<Lane>block.arena.owner).stream.number))
             block = block.next
     finally:
-        if collecting:
-            gc.enable()
+        resume_collector(collecting)
     found.reverse()
     return found
 
@@ -44,8 +41,7 @@ def segment_blocks(DevicePool pool not None):
     cdef Block* block
     cdef list found = []
     cdef list blocks
-    collecting = gc.isenabled()
-    gc.disable()
+    cdef bint collecting = pause_collector()
     try:
         parked = parked_slot_bytes(pool)
         for segment in pool.heap.segments:
@@ -60,8 +56,7 @@ def segment_blocks(DevicePool pool not None):
             if blocks:
                 found.append(blocks)
     finally:
-        if collecting:
-            gc.enable()
+        resume_collector(collecting)
     return found
 
 
