@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, Literal
 
 from cupy_pools._arrays import parse_dtype, parse_shape
@@ -10,26 +9,12 @@ from cupy_pools._driver import Driver
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
+from cupy_pools._optional import import_cupy
 from cupy_pools._options import cupys_limit, explains_keywords, parse_backing, require_switch
 from cupy_pools._pool import Pool
 from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
 from cupy_pools._vmm import PagedSource
-
-
-def import_cupy() -> ModuleType:
-    try:
-        import cupy
-    except ModuleNotFoundError as error:
-        if error.name != "cupy":
-            raise
-        raise ModuleNotFoundError(
-            "device and pinned memory need CuPy: install cupy-cuda12x or cupy-cuda13x, "
-            "whichever matches your CUDA",
-            name="cupy",
-        ) from None
-    module: ModuleType = cupy
-    return module
 
 
 class MemoryPool(Pool, CupyFront):

@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from cupy_pools._device_pool import import_cupy
 from cupy_pools._driver import CUDA_NOT_INITIALIZED, Driver
 from cupy_pools._host_pool import HostPoolBase
 from cupy_pools._host_sources import HostSource, PinnedSource
 from cupy_pools._native.pinned_front import PinnedFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
+from cupy_pools._optional import import_cupy
 from cupy_pools._options import explains_keywords
 from cupy_pools._pages import HugePages, NumaNode, Pages
 from cupy_pools._pinning import PORTABLE

@@ -1,6 +1,5 @@
 """`plot`: a picture of a trace or of a pool. Nothing heavy is imported before the call."""
 
-import importlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
+from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._recorder import Recorder
@@ -20,19 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from cupy_pools._history import History
-
-
-def require_matplotlib() -> None:
-    try:
-        importlib.import_module("matplotlib")
-    except ModuleNotFoundError as error:
-        if error.name != "matplotlib":
-            raise
-        raise ModuleNotFoundError(
-            "pictures need matplotlib, which comes with the extra `plot`: "
-            "pip install 'cupy_pools[plot]'",
-            name="matplotlib",
-        ) from None
 
 
 @explains_keywords
@@ -77,7 +64,7 @@ def plot(
     if capacity is not None:
         capacity = parse_size(capacity, "capacity", percent=False).nbytes
     with numpy_handler(None):  # the picture must not add to the pool that it shows
-        require_matplotlib()
+        require("matplotlib")
         for recorder in (recorder for pool in living_pools() for recorder in _recorders(pool)):
             recorder.flush()
         if isinstance(source, Pool):

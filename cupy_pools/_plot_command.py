@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from cupy_pools._history import read_history
-from cupy_pools._plot import require_matplotlib
+from cupy_pools._optional import require
 from cupy_pools._replay_command import open_trace, show_name
 from cupy_pools._trace_reader import TraceError
 
@@ -24,7 +24,7 @@ def run_plot(
     """Return the exit status: 0 if the picture was written, whether or not the job fits."""
     shown = show_name(name)
     try:
-        require_matplotlib()
+        require("matplotlib")
         with open_trace(name) as file:
             path = _destination(name, file, output)
             history = read_history(file, capacity, options, over)

@@ -9,18 +9,12 @@ from typing import Any, Literal, TextIO
 from cupy_pools import _summary
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
+from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._report import PathLike
 from cupy_pools._worker_pools import Settings, WorkerPools
 
-try:
-    import distributed
-except ModuleNotFoundError as error:
-    if error.name != "distributed":
-        raise
-    raise ModuleNotFoundError(
-        "cupy_pools.dask needs distributed: pip install distributed", name="distributed"
-    ) from None
+distributed: Any = require("distributed")
 
 __all__ = ["PoolPlugin", "report"]
 

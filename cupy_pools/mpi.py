@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TextIO, TypeVar
 
 from cupy_pools import _summary
+from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._report import PathLike
 
@@ -28,14 +29,9 @@ def report(comm: Any = None, file: TextIO | PathLike | None = None) -> dict[str,
 
 
 def _checked(comm: Any) -> Any:
-    try:
-        from mpi4py import MPI
-    except ModuleNotFoundError as error:
-        if error.name != "mpi4py":
-            raise
-        raise ModuleNotFoundError(
-            "a report over ranks needs mpi4py: pip install mpi4py", name="mpi4py"
-        ) from None
+    require("mpi4py")
+    from mpi4py import MPI
+
     # MPI would end the process over either of these.
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise RuntimeError("MPI is not running: report between MPI.Init() and MPI.Finalize()")
