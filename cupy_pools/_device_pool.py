@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from cupy_pools._arrays import parse_dtype, parse_shape
-from cupy_pools._driver import Driver
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
@@ -34,7 +33,6 @@ class MemoryPool(Pool, CupyFront):
     """
 
     _kind = "device"
-    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 
     @explains_keywords
     def __init__(
@@ -67,13 +65,6 @@ class MemoryPool(Pool, CupyFront):
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
         super().__init__(limit, reserve, growth, max_idle, sites)
-
-    def _connect(self) -> Streams:
-        if self._driver is not None:
-            return self._driver.streams
-        from cupy_pools._cuda import cuda_driver
-
-        return cuda_driver().streams
 
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
         if self._backing == "vmm":

@@ -2,6 +2,8 @@
 
 from types import ModuleType
 
+from cupy_pools._driver import Driver
+
 _IF_MISSING = {
     "cupy": (
         "device and pinned memory need CuPy: install cupy-cuda12x or cupy-cuda13x, "
@@ -28,3 +30,11 @@ def require(package: str) -> ModuleType:
 
 def import_cupy() -> ModuleType:
     return require("cupy")
+
+
+def start_cuda() -> Driver:
+    """Return the real driver."""
+    import_cupy()
+    from cupy_pools._cuda import cuda_driver
+
+    return cuda_driver()

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from cupy_pools._driver import CUDA_NOT_INITIALIZED, Driver
+from cupy_pools._driver import CUDA_NOT_INITIALIZED
 from cupy_pools._host_pool import HostPoolBase
 from cupy_pools._host_sources import HostSource, PinnedSource
 from cupy_pools._native.pinned_front import PinnedFront
@@ -41,7 +41,6 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
 
     _kind = "pinned"
     _protect_graphs = True
-    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 
     @explains_keywords
     def __init__(
@@ -72,12 +71,8 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         super().__init__(limit, reserve, growth, max_idle, sites, pages)
 
     def _connect(self) -> Streams:
-        if self._driver is not None:
-            return self._driver.streams
-        from cupy_pools._cuda import cuda_driver
-
         try:
-            return cuda_driver().streams
+            return super()._connect()
         except RuntimeError as error:
             # A parent that started CUDA without this package has left no other trace.
             is_child = os.getpid() != _IMPORTING_PID

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from cupy_pools._company import Company, has_launcher
+from cupy_pools._driver import Driver
 from cupy_pools._holdings import warn_of_raw_pointers
 from cupy_pools._native import audit
 from cupy_pools._native.counters import read_counters
@@ -22,6 +23,7 @@ from cupy_pools._native.snapshots import live_blocks
 from cupy_pools._native.streams import Streams
 from cupy_pools._native.tallies import Tallies
 from cupy_pools._observer import Observer
+from cupy_pools._optional import start_cuda
 from cupy_pools._options import parse_growth, parse_max_idle, require_switch
 from cupy_pools._sizes import Size, SizeLike, parse_size
 from cupy_pools._sources import Source
@@ -45,6 +47,7 @@ class Pool(Front):
 
     _kind: ClassVar[str]
     _engine: ClassVar[type[DevicePool]] = DevicePool
+    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
     _protect_graphs = False
     _reports_raw_pointers = True
 
@@ -68,6 +71,9 @@ class Pool(Front):
         self._observers: list[Observer] = []
         self._devices_with_own_limit: set[int] = set()
         _living[next(_serial_numbers)] = self
+
+    def _connect(self) -> Streams:
+        return (start_cuda() if self._driver is None else self._driver).streams
 
     def _make_source(self, streams: Streams, device: int) -> Source:
         raise NotImplementedError

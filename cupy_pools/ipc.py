@@ -15,7 +15,7 @@ import numpy as np
 from cupy_pools._arrays import reach_of
 from cupy_pools._driver import Driver
 from cupy_pools._ipc_memory import HeldBlock, hold, map_segment, working_on
-from cupy_pools._optional import import_cupy
+from cupy_pools._optional import import_cupy, start_cuda
 
 __all__ = ["Export", "Handle", "Opened", "export", "open"]
 
@@ -123,7 +123,7 @@ def export(array: Any) -> Export:
             "For host memory there is SharedBuffer"
         )
     pointer = array.data
-    driver = _driver()
+    driver = start_cuda()
     driver.streams.device()  # refuses a forked child
     block, segment, offset = None, b"", 0
     if array.size:
@@ -157,7 +157,7 @@ def open(handle: Handle) -> Opened:
             f"handle is a {type(handle).__name__}: expected the .handle of an export"
         )
     cupy = import_cupy()
-    driver = _driver()
+    driver = start_cuda()
     device = _device_at(driver, handle._bus_id)
     if 0 in handle.shape:
         owner, address, low, high = None, 0, 0, 0
@@ -167,12 +167,6 @@ def open(handle: Handle) -> Opened:
     memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, device)
     pointer = cupy.cuda.MemoryPointer(memory, -low)
     return Opened(cupy.ndarray(handle.shape, handle.dtype, pointer, handle._strides), driver)
-
-
-def _driver() -> Driver:
-    from cupy_pools._cuda import cuda_driver
-
-    return cuda_driver()
 
 
 def _this_process() -> str:

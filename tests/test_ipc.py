@@ -22,7 +22,7 @@ VIEWS = {
 
 @pytest.fixture(autouse=True)
 def exporter(monkeypatch, gpu):
-    monkeypatch.setattr(ipc, "_driver", lambda: gpu)
+    monkeypatch.setattr(ipc, "start_cuda", lambda: gpu)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def receiver(make_gpu):
 def receive(receiver):
     def open_there(export):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ipc, "_driver", lambda: receiver)
+            patch.setattr(ipc, "start_cuda", lambda: receiver)
             patch.setattr(ipc, "_FAMILY", "another process")
             return ipc.open(pickle.loads(pickle.dumps(export.handle)))
 
@@ -255,7 +255,7 @@ def test_the_gpu_is_found_under_its_other_number(gpu, receiver, receive):
 
 def test_an_array_of_another_device_can_be_exported(monkeypatch, receive, make_gpu):
     gpu = make_gpu(devices=2)
-    monkeypatch.setattr(ipc, "_driver", lambda: gpu)
+    monkeypatch.setattr(ipc, "start_cuda", lambda: gpu)
     with gpu.device(1):
         array = empty(gpu.pool(), 72)
         gpu.touch(gpu.array(array.data.ptr, 72))
@@ -334,10 +334,10 @@ def test_neither_a_fork_nor_the_exit_calls_cuda(python):
         from cupy_pools._simulated.device import SimulatedGpu
 
         exporter, receiver = SimulatedGpu(), SimulatedGpu()
-        ipc._driver = lambda: exporter
+        ipc.start_cuda = lambda: exporter
         array = cupy.ndarray(8, "u1", exporter.pool().malloc(8))
         export = ipc.export(array)
-        ipc._driver, ipc._FAMILY = lambda: receiver, "another process"
+        ipc.start_cuda, ipc._FAMILY = lambda: receiver, "another process"
         opened = ipc.open(export.handle)
         receiver.on_call = lambda name, write=os.write: write(1, name.encode())
         if os.fork() == 0:

@@ -29,7 +29,7 @@ def name():
 
 @pytest.fixture
 def gpu(gpu, monkeypatch):
-    monkeypatch.setattr(_shared_buffer, "_start_cuda", lambda: gpu)
+    monkeypatch.setattr(_shared_buffer, "start_cuda", lambda: gpu)
     return gpu
 
 

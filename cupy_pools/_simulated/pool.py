@@ -39,10 +39,7 @@ class RawPool(Pool):
         self._protect_graphs = protect_graphs
         super().__init__(limit, reserve, growth, max_idle, sites)
 
-    def _connect(self) -> Streams:
-        return self._driver.streams
-
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
         if self._backing == "vmm":
-            return _PagedSource(self._driver, device, [])
-        return _Source(self._driver, device, None, [])
+            return _PagedSource(streams.driver, device, [])
+        return _Source(streams.driver, device, None, [])
