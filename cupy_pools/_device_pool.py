@@ -61,7 +61,6 @@ class MemoryPool(Pool, CupyFront):
         self._allocator = allocator
         self._protect_graphs = protect_graphs
         self._predecessor: Any = None
-        self._flushes: list[Callable[[], object]] = []
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
         super().__init__(limit, reserve, growth, max_idle, sites)
@@ -80,15 +79,9 @@ class MemoryPool(Pool, CupyFront):
         return cupys_limit()
 
     def _succeed(self, earlier_pools: Sequence[Any]) -> None:
-        """Stand in for the earlier default pools, from the next use of each device."""
         others = [pool for pool in earlier_pools if pool is not self]
         self._predecessor = others[-1] if others else None
-        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
-        self._flushes[:] = [
-            pool.trim if isinstance(pool, MemoryPool) else pool.free_all_blocks
-            for pool in others
-        ]
-        self._reopen()
+        super()._succeed(earlier_pools)
 
     def _open(self, streams: Streams, device: int) -> DevicePool:
         pool = super()._open(streams, device)

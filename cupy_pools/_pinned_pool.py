@@ -2,7 +2,6 @@
 
 import operator
 import os
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from cupy_pools._driver import CUDA_NOT_INITIALIZED
@@ -66,7 +65,6 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         self._point_with(cupy.cuda.PinnedMemoryPointer, pinned_layout_matches())
         # Flushing any pinned pool of CuPy's drops the buffers of finished uploads.
         self._drop_finished_uploads = cupy.cuda.PinnedMemoryPool().free_all_blocks
-        self._flushes: list[Callable[[], object]] = []
         pages = Pages(numa_node, huge_pages, strict)
         super().__init__(limit, reserve, growth, max_idle, sites, pages)
 
@@ -92,16 +90,6 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
             flushes=self._flushes,
             drop_finished_uploads=self._drop_finished_uploads,
         )
-
-    def _succeed(self, earlier_pools: Sequence[Any]) -> None:
-        """Stand in for the earlier default pools, from the next use."""
-        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
-        self._flushes[:] = [
-            pool.trim if isinstance(pool, PinnedMemoryPool) else pool.free_all_blocks
-            for pool in earlier_pools
-            if pool is not self
-        ]
-        self._reopen()
 
     def _open(self, streams: Streams, device: int) -> DevicePool:
         pool = super()._open(streams, device)

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from cupy_pools._company import Company, has_launcher
@@ -68,6 +68,7 @@ class Pool(Front):
         self._under_mpi = has_launcher()
         self._company = Company()
         self._callbacks: list[Callable[[], object]] = []
+        self._flushes: list[Callable[[], object]] = []  # of the pools that this one replaces
         self._observers: list[Observer] = []
         self._devices_with_own_limit: set[int] = set()
         _living[next(_serial_numbers)] = self
@@ -105,6 +106,16 @@ class Pool(Front):
             pool.heap.limit = limit.resolve(source.capacity)
             self._pools.setdefault(device, pool)
         return self._pools[device]
+
+    def _succeed(self, earlier_pools: Sequence[Any]) -> None:
+        """Stand in for the earlier default pools, from the next use of each device."""
+        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
+        self._flushes[:] = [
+            pool.trim if isinstance(pool, Pool) else pool.free_all_blocks
+            for pool in earlier_pools
+            if pool is not self
+        ]
+        self._reopen()
 
     def _release_everywhere(self) -> None:
         for pool in self._used_pools().values():
