@@ -4,12 +4,6 @@ Releasing waits for the whole device. That can deadlock a program whose streams,
 ranks wait for each other, and MPI keeps released buffers mapped in their receivers.
 """
 
-from cupy_pools._launcher import launch
-
-
-def has_launcher() -> bool:
-    return launch() is not None
-
 
 class Company:
     """Shared by all devices of one pool.

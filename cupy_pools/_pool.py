@@ -11,9 +11,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from cupy_pools._company import Company, has_launcher
+from cupy_pools._company import Company
 from cupy_pools._driver import Driver
 from cupy_pools._holdings import warn_of_raw_pointers
+from cupy_pools._launcher import launch
 from cupy_pools._native import audit
 from cupy_pools._native.counters import read_counters
 from cupy_pools._native.front import Front
@@ -65,13 +66,19 @@ class Pool(Front):
         self._reserve = parse_size(reserve, "reserve")
         self._growth = Size() if growth is None else parse_growth(growth, "growth")
         self._max_idle = parse_max_idle(max_idle, "max_idle")
-        self._under_mpi = has_launcher()
+        self._under_mpi = launch() is not None
         self._company = Company()
         self._callbacks: list[Callable[[], object]] = []
         self._flushes: list[Callable[[], object]] = []  # of the pools that this one replaces
         self._observers: list[Observer] = []
         self._devices_with_own_limit: set[int] = set()
-        _living[next(_serial_numbers)] = self
+        self._serial_number = next(_serial_numbers)
+        _living[self._serial_number] = self
+
+    def _detach_from_process(self) -> None:
+        """Stay out of this process's reports, and take no notice of its launcher."""
+        del _living[self._serial_number]
+        self._under_mpi = False
 
     def _connect(self) -> Streams:
         return (start_cuda() if self._driver is None else self._driver).streams

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from cupy_pools._pool import _living
 from cupy_pools._simulated.idle import IdleGpu
 from cupy_pools._sizes import MIB, SizeLike, parse_size, round_up
 from cupy_pools._stats import Stats
@@ -49,12 +48,9 @@ class Card:
     def __init__(self, capacity: int, **options: Any) -> None:
         self.capacity = capacity
         self.gpu = IdleGpu(capacity, MOST_DEVICES)
-        # Neither CuPy's limit nor a launcher in this process says anything about the job.
+        # CuPy's limit in this process says nothing about the job.
         self.pool = self.gpu.raw_pool(**{"limit": 0, **options})
-        self.pool._under_mpi = False
-        # It must not show in the report of the program that replays.
-        for number in [ref.key for ref in _living.valuerefs() if ref() is self.pool]:
-            del _living[number]
+        self.pool._detach_from_process()
 
 
 def replay(events: Iterable[Event], capacity: int, **options: Any) -> Outcome:
