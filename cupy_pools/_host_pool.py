@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from cupy_pools import _topology
 from cupy_pools._arrays import parse_dtype, parse_shape, reach_of
+from cupy_pools._host_pages import Pages
 from cupy_pools._host_sources import HostSource
 from cupy_pools._native.host_front import HostFront
 from cupy_pools._native.host_pool import HostPool
@@ -18,7 +19,7 @@ from cupy_pools._native.snapshots import segment_ranges
 from cupy_pools._native.streams import Streams
 from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
-from cupy_pools._pages import HugePages, NumaNode, Pages
+from cupy_pools._page_options import HugePages, NumaNode
 from cupy_pools._placement import Placement, placement_of
 from cupy_pools._pool import Pool, parse_limit
 from cupy_pools._sizes import SizeLike

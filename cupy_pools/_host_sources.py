@@ -5,8 +5,8 @@ from collections.abc import Callable
 from cupy_pools import _topology
 from cupy_pools._driver import Driver, Memory, is_out_of_memory
 from cupy_pools._gpu_node import current_gpu_node
+from cupy_pools._host_pages import Pages
 from cupy_pools._numpy_memory import numpy_handler
-from cupy_pools._pages import Pages
 from cupy_pools._pinning import MAPPED, PORTABLE, HostAllocation, Registration
 
 

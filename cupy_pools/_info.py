@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from cupy_pools import _shm, _topology
+from cupy_pools._host_pages import reserve_command
 from cupy_pools._native import system
 from cupy_pools._page_options import page_name
-from cupy_pools._pages import reserve_command
 from cupy_pools._placement import page_nodes
 from cupy_pools._sizes import MIB, format_size
 

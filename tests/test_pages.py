@@ -7,8 +7,8 @@ import pytest
 from seccomp import NUMA_CALLS, refusing
 
 from cupy_pools import _topology
+from cupy_pools._host_pages import Pages
 from cupy_pools._native import system
-from cupy_pools._pages import Pages
 from cupy_pools._placement import placement_of
 
 MIB = 1 << 20
@@ -239,7 +239,7 @@ def test_a_forked_child_reads_its_own_copy(python):
     result = python(
         code="""
         import os
-        from cupy_pools._pages import Pages
+        from cupy_pools._host_pages import Pages
 
         view = memoryview(Pages().map(4 << 20, gpu_node=None, populate=True))
         view[0] = 7

@@ -12,9 +12,9 @@ import numpy as np
 import seccomp
 
 from cupy_pools import HostMemoryPool, SharedBuffer, _topology, numpy_allocator
+from cupy_pools._host_pages import Pages
 from cupy_pools._info import describe
 from cupy_pools._native import system
-from cupy_pools._pages import Pages
 from cupy_pools._placement import placement_of
 
 MIB = 1 << 20

@@ -16,11 +16,14 @@ import numpy as np
 
 from cupy_pools import _topology
 from cupy_pools._native import system
-from cupy_pools._page_options import HugePages as HugePages
-from cupy_pools._page_options import NumaNode as NumaNode
-from cupy_pools._page_options import page_name, parse_huge_pages, parse_numa_node
-from cupy_pools._populate import fits as fits
-from cupy_pools._populate import populate_while_it_fits, running_on, stray_bytes
+from cupy_pools._page_options import (
+    HugePages,
+    NumaNode,
+    page_name,
+    parse_huge_pages,
+    parse_numa_node,
+)
+from cupy_pools._populate import fits, populate_while_it_fits, running_on, stray_bytes
 from cupy_pools._sizes import LARGEST_SIZE, format_size
 
 
