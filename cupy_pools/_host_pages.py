@@ -45,7 +45,7 @@ class Pages:
             raise TypeError(f"strict={strict!r} is not a switch: expected True or False")
         self._node = parse_numa_node(numa_node)
         self._huge_pages = parse_huge_pages(huge_pages)
-        self._strict = strict
+        self.strict = strict
         self._named_node = self._node if isinstance(self._node, int) else None
         self._huge_page_size = self._huge_pages if isinstance(self._huge_pages, int) else 0
         self._refusals: dict[str, str] = {}
@@ -56,10 +56,10 @@ class Pages:
         """The first refusal of each kind."""
         return list(self._refusals.values())
 
-    def granularity(self, nbytes: int, gpu_node: int | None) -> int:
+    def granularity(self, nbytes: int) -> int:
         """Return what a segment must be a multiple of to get reserved huge pages.
 
-        These outrank the GPU's node, which nobody asked for, so `gpu_node` has no say.
+        These outrank the GPU's node, which nobody asked for.
         """
         if self._huge_page_size and not self._missing_huge_pages(nbytes):
             return self._huge_page_size
@@ -133,7 +133,7 @@ class Pages:
         value = self._node if option == "numa_node" else self._huge_pages
         shown = page_name(value) if option == "huge_pages" and value != "auto" else value
         message = f"{option}={shown!r} was not met: {reason}."
-        if self._strict and value != "auto":
+        if self.strict and value != "auto":
             raise OSError(number, message) from None
         if kind not in self._refusals:
             self._refusals[kind] = message
@@ -200,7 +200,7 @@ class Pages:
             return
         if "policy" in self._refusals:  # which is the cause, and has been told
             return
-        strays = stray_bytes(address, nbytes, nodes[0], may_move, every_page=self._strict)
+        strays = stray_bytes(address, nbytes, nodes[0], may_move, every_page=self.strict)
         if strays:
             reason = (
                 f"{format_size(strays)} of {format_size(nbytes)} landed outside node "

@@ -32,7 +32,7 @@ class HostSource:
             return self._pages.map(nbytes, gpu_node=self._gpu_node(), populate=False)
 
     def granularity(self, nbytes: int, is_limited: bool) -> int:
-        return self._pages.granularity(nbytes, None)
+        return self._pages.granularity(nbytes)
 
     def capacity(self) -> int:
         return _topology.total_memory()
@@ -66,7 +66,6 @@ class PinnedSource(HostSource):
         *,
         registers: bool,
         flags: int,
-        strict: bool,
         flushes: list[Callable[[], object]],
         drop_finished_uploads: Callable[[], object],
     ) -> None:
@@ -74,7 +73,6 @@ class PinnedSource(HostSource):
         self._driver = driver
         self._registers = registers
         self._flags = flags
-        self._strict = strict
         self._flushes = flushes
         self._drop_finished_uploads = drop_finished_uploads
         self._refusals: list[str] = []
@@ -103,7 +101,7 @@ class PinnedSource(HostSource):
         except Exception as error:
             mapping.close()  # or the traceback would keep it
             has_own_flags = self._flags & ~(PORTABLE | MAPPED)
-            if self._strict or has_own_flags or not hasattr(error, "status"):
+            if self._pages.strict or has_own_flags or not hasattr(error, "status"):
                 raise
             refusal = f"cudaHostRegister failed ({error}), so cudaHostAlloc was used."
         # Some platforms cannot register memory, and CuPy's pool works on those.

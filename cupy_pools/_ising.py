@@ -35,18 +35,18 @@ class Lattice:
         padded = self.xp.concatenate([above[None], spins, below[None]])
         return padded[:-2] + padded[2:] + self.xp.roll(spins, 1, 1) + self.xp.roll(spins, -1, 1)
 
-    def simulate(self, temperature: float, sweeps: int, seed: int = 0) -> Observables:
+    def simulate(self, temperature: float, sweeps: int) -> Observables:
         """Run checkerboard Metropolis, and measure after the first quarter of the sweeps."""
         sums = np.zeros((sweeps, 2), np.int64)
         if self.rows:
-            sums = self._sweep(temperature, sweeps, seed)
+            sums = self._sweep(temperature, sweeps)
         bonds, moments = self.total(sums)[sweeps // 4 :].T / self.side**2
         return Observables(float(-bonds.mean() / 2), float(abs(moments).mean()))
 
-    def _sweep(self, temperature: float, sweeps: int, seed: int) -> Any:
+    def _sweep(self, temperature: float, sweeps: int) -> Any:
         """Return, for each sweep, these rows' sum of spin times neighbours, and of spins."""
         xp, rows = self.xp, self.rows
-        random = xp.random.RandomState(seed * self.side + rows.start)
+        random = xp.random.RandomState(rows.start)
         spins = xp.ones((len(rows), self.side), dtype=xp.int8)
         black = (xp.arange(rows.start, rows.stop)[:, None] + xp.arange(self.side)) % 2 == 0
         bonds, sums = spins * self.neighbours(spins), []
@@ -60,10 +60,8 @@ class Lattice:
         return xp.stack(sums) if xp is np else xp.stack(sums).get()
 
 
-def simulate(
-    xp: ModuleType, side: int, temperature: float, sweeps: int, seed: int = 0
-) -> Observables:
-    return Lattice(xp, side).simulate(temperature, sweeps, seed)
+def simulate(xp: ModuleType, side: int, temperature: float, sweeps: int) -> Observables:
+    return Lattice(xp, side).simulate(temperature, sweeps)
 
 
 def onsager(temperature: float) -> Observables:

@@ -11,7 +11,7 @@ NumaNode = int | Literal["auto", "interleave"] | None
 HugePages = str | int | Literal[False]
 
 
-def parse_numa_node(value: Any, name: str = "numa_node") -> NumaNode:
+def parse_numa_node(value: Any) -> NumaNode:
     expected = "expected 'auto', 'interleave', None or a node's number"
     if value is None:
         return None
@@ -20,16 +20,18 @@ def parse_numa_node(value: Any, name: str = "numa_node") -> NumaNode:
             return "auto"
         if value == "interleave":
             return "interleave"
-        raise ValueError(f"{name}={value!r} is unknown: {expected}")
+        raise ValueError(f"numa_node={value!r} is unknown: {expected}")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name}={value!r} is not a node: {expected}")
+        raise TypeError(f"numa_node={value!r} is not a node: {expected}")
     node, online = int(value), _topology.online_nodes()
     if node < 0 or (online and node not in online):
-        raise ValueError(f"{name}={value!r} does not exist: {expected}, here {online or [0]}")
+        raise ValueError(
+            f"numa_node={value!r} does not exist: {expected}, here {online or [0]}"
+        )
     return node
 
 
-def parse_huge_pages(value: Any, name: str = "huge_pages") -> int | Literal["auto"]:
+def parse_huge_pages(value: Any) -> int | Literal["auto"]:
     """Return "auto", the size of reserved pages, or 0 for no huge pages."""
     if value is False:
         return 0
@@ -37,11 +39,11 @@ def parse_huge_pages(value: Any, name: str = "huge_pages") -> int | Literal["aut
         return "auto"
     sizes = sorted({2 * MIB, 1024 * MIB, *_topology.huge_page_sizes()})
     with contextlib.suppress(TypeError, ValueError):
-        if (size := parse_size(value, name, percent=False).nbytes) in sizes:
+        if (size := parse_size(value, "huge_pages", percent=False).nbytes) in sizes:
             return size
     kind = ValueError if type(value) in (str, int) else TypeError
     names = ", ".join(repr(page_name(size)) for size in sizes)
-    raise kind(f"{name}={value!r} is not a page size: expected 'auto', {names} or False")
+    raise kind(f"huge_pages={value!r} is not a page size: expected 'auto', {names} or False")
 
 
 def page_name(size: Any) -> str:

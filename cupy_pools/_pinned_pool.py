@@ -59,7 +59,6 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
     ) -> None:
         self._flags = _parse_flags(pin_with, flags)
         self._registers = pin_with == "cudaHostRegister"
-        self._strict = strict
         cupy = import_cupy()
         from cupy_pools._layout import pinned_layout_matches
 
@@ -87,7 +86,6 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
             streams.driver,
             registers=self._registers,
             flags=self._flags,
-            strict=self._strict,
             flushes=self._flushes,
             drop_finished_uploads=self._drop_finished_uploads,
         )

@@ -148,7 +148,7 @@ def test_a_node_smaller_than_the_request_is_refused_before_any_work(
 def test_reserved_pages_fall_back_or_raise(huge_pages, free, nbytes, reason, granularity):
     huge_pages(free)
     pages = Pages(huge_pages="2MiB")
-    assert pages.granularity(nbytes, None) == granularity
+    assert pages.granularity(nbytes) == granularity
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         mappings = [take(pages, nbytes), take(pages, nbytes)]
     assert (len(caught), mappings[1].page_size) == (1, system.PAGE_SIZE)
