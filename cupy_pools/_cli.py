@@ -14,6 +14,7 @@ from cupy_pools._options import (
     POOL_OPTIONS,
     REPORT_VARIABLE,
     cupys_limit,
+    option_from_text,
     options_from_environment,
     variable_for,
 )
@@ -129,11 +130,10 @@ def _build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
 def _pool_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Check the pool's flags, and return those that were given as its keywords."""
     options = {}
-    for option, parse in POOL_OPTIONS.items():
+    for option in POOL_OPTIONS:
         text = getattr(arguments, option, None)
         if text is not None:
-            value = parse(text, "--" + option.replace("_", "-"))
-            options[option] = value if isinstance(value, bool) else text
+            options[option] = option_from_text(option, text, "--" + option.replace("_", "-"))
     return options
 
 

@@ -47,13 +47,7 @@ class MemoryPool(Pool, CupyFront):
         backing: Literal["malloc", "vmm"] = "malloc",
         sites: bool = False,
     ) -> None:
-        if allocator is not None and not callable(allocator):
-            raise TypeError(
-                f"allocator={allocator!r} is not callable: expected None or a CuPy "
-                "allocator, such as cupy.cuda.malloc_managed"
-            )
-        require_switch(protect_graphs, "protect_graphs")
-        self._backing = check_backing(backing, allocator)
+        self._backing = check_options(allocator, protect_graphs, backing)
         import_cupy()
         from cupy_pools._layout import handle_factory
 
@@ -104,7 +98,14 @@ class MemoryPool(Pool, CupyFront):
             self._current().supply.source.flush_other_caches()
 
 
-def check_backing(backing: object, allocator: object) -> str:
+def check_options(allocator: object, protect_graphs: object, backing: object) -> str:
+    """Check the options that only a device pool has, without CuPy. Return the backing."""
+    if allocator is not None and not callable(allocator):
+        raise TypeError(
+            f"allocator={allocator!r} is not callable: expected None or a CuPy "
+            "allocator, such as cupy.cuda.malloc_managed"
+        )
+    require_switch(protect_graphs, "protect_graphs")
     chosen = parse_backing(backing, "backing")
     if allocator is not None and chosen == "vmm":
         raise ValueError("allocator and backing='vmm' both say where memory comes from")

@@ -81,6 +81,12 @@ POOL_OPTIONS: dict[str, Callable[[str, str], object]] = {
 }
 
 
+def option_from_text(option: str, text: str, name: str) -> str | bool:
+    """Check the variable or flag `name`, and return it as `MemoryPool` takes that option."""
+    value = POOL_OPTIONS[option](text, name)
+    return value if isinstance(value, bool) else text
+
+
 def variable_for(option: str) -> str:
     return PREFIX + option.upper()
 
@@ -95,13 +101,12 @@ def options_from_environment() -> dict[str, Any]:
     known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE, TRACE_VARIABLE]
     for variable, text in os.environ.items():
         if variable.upper().startswith(PREFIX) and variable not in known:
-            raise ValueError(_unknown("variable", variable, text, known))
+            raise ValueError(explain_unknown("variable", variable, text, known))
     options = {}
-    for option, parse in POOL_OPTIONS.items():
+    for option in POOL_OPTIONS:
         text = os.environ.get(variable_for(option), "")
         if text.strip():
-            value = parse(text, variable_for(option))
-            options[option] = value if isinstance(value, bool) else text
+            options[option] = option_from_text(option, text, variable_for(option))
     return options
 
 
@@ -113,13 +118,13 @@ def explains_keywords(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
         for name, value in kwargs.items():
             if name not in known:
-                raise TypeError(_unknown("option", name, value, known))
+                raise TypeError(explain_unknown("option", name, value, known))
         return function(*args, **kwargs)
 
     return checked
 
 
-def _unknown(kind: str, name: str, value: object, known: Collection[str]) -> str:
+def explain_unknown(kind: str, name: str, value: object, known: Collection[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     hint = f" (did you mean {by_lower_case[close[0]]}?)" if close else ""

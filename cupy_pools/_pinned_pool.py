@@ -57,7 +57,7 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
         flags: int = PORTABLE,
         sites: bool = False,
     ) -> None:
-        self._flags = _parse_flags(pin_with, flags)
+        self._flags = parse_flags(pin_with, flags)
         self._registers = pin_with == "cudaHostRegister"
         cupy = import_cupy()
         from cupy_pools._layout import pinned_layout_matches
@@ -119,7 +119,7 @@ def _forget_finished_uploads() -> None:
 os.register_at_fork(before=_forget_finished_uploads)
 
 
-def _parse_flags(pin_with: object, flags: Any) -> int:
+def parse_flags(pin_with: object, flags: Any) -> int:
     if not isinstance(pin_with, str) or pin_with not in _FLAGS:
         raise ValueError(f"pin_with={pin_with!r} is not {' or '.join(map(repr, _FLAGS))}")
     known = _FLAGS[pin_with]

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cupy_pools._device_pool import MemoryPool, check_backing
+from cupy_pools._device_pool import MemoryPool, check_options
 from cupy_pools._fallback import host_pool_like, why_no_gpu
 from cupy_pools._host_pool import HostMemoryPool
 from cupy_pools._install import Installation, install
 from cupy_pools._launcher import process_name
-from cupy_pools._options import _unknown, options_from_environment, require_switch
-from cupy_pools._pinned_pool import PinnedMemoryPool, _parse_flags
+from cupy_pools._options import explain_unknown, options_from_environment
+from cupy_pools._pinned_pool import PinnedMemoryPool, parse_flags
 from cupy_pools._trace import Trace, start_requested_trace
 
 
@@ -26,14 +26,11 @@ class Settings:
     def check(self) -> None:
         """Raise what the pools would, on a client that may have neither CuPy nor a GPU."""
         device = _with_defaults(MemoryPool, self.device, "pinned")
-        if device["allocator"] is not None and not callable(device["allocator"]):
-            raise TypeError(f"allocator={device['allocator']!r} is not callable, or None")
-        require_switch(device["protect_graphs"], "protect_graphs")
-        check_backing(device["backing"], device["allocator"])
+        check_options(device["allocator"], device["protect_graphs"], device["backing"])
         host_pool_like(self.device)
         if self.pinned is not False:
             pinned = _with_defaults(PinnedMemoryPool, self.pinned)
-            _parse_flags(pinned.pop("pin_with"), pinned.pop("flags"))
+            parse_flags(pinned.pop("pin_with"), pinned.pop("flags"))
             if type(pinned["numa_node"]) is int and pinned["numa_node"] >= 0:
                 del pinned["numa_node"]  # only a worker knows which nodes it has
             HostMemoryPool(**pinned)
@@ -43,7 +40,7 @@ def _with_defaults(pool: type, options: Mapping[str, Any], *others: str) -> dict
     defaults = {name: p.default for name, p in inspect.signature(pool).parameters.items()}
     for name, value in options.items():
         if name not in defaults:
-            raise TypeError(_unknown("option", str(name), value, [*defaults, *others]))
+            raise TypeError(explain_unknown("option", str(name), value, [*defaults, *others]))
     return {**defaults, **options}
 
 
