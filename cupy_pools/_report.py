@@ -14,7 +14,7 @@ from cupy_pools._phases import Phase, describe_phases
 from cupy_pools._placement import Placement
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._sizes import format_size
-from cupy_pools._stats import Stats
+from cupy_pools._stats import Stats, format_hit_rate
 
 FORMAT = "cupy-pools-report"
 VERSION = 1
@@ -177,11 +177,9 @@ def _rows(stats: Stats) -> list[tuple[str, str]]:
         *([plural(stats.events, "event")] if stats.events else []),
         *([plural(stats.barriers, "barrier")] if stats.barriers else []),
     ]
-    # Rounded down, so that 100% means no miss at all.
-    hit_rate = stats.cache_hits * 1000 // stats.allocations / 10
     return [
         *rows,
-        ("allocations", f"{stats.allocations:,}, cache hit rate {hit_rate}%"),
+        ("allocations", f"{stats.allocations:,}, cache hit rate {format_hit_rate(stats)}"),
         ("driver calls", ", ".join(calls)),
         (
             "free list",

@@ -57,10 +57,15 @@ class Stats:
         if not name:
             return "<td></td><td></td>"
         value = getattr(self, name)
-        if name == "cache_hit_rate":  # rounded down, so that 100% means no miss at all
-            text = f"{self.cache_hits * 1000 // max(self.allocations, 1) / 10}%"
+        if name == "cache_hit_rate":
+            text = format_hit_rate(self)
         elif name.endswith("_bytes"):
             text = "none" if name == "limit_bytes" and not value else format_size(value)
         else:
             text = f"{value:,.1f}" if isinstance(value, float) else f"{value:,}"
         return f'<th style="text-align: left">{name}</th><td>{text}</td>'
+
+
+def format_hit_rate(stats: Stats) -> str:
+    """Round down, so that 100% means no miss at all."""
+    return f"{stats.cache_hits * 1000 // max(stats.allocations, 1) / 10}%"
