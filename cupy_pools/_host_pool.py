@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cupy_pools import _topology
-from cupy_pools._arrays import parse_dtype, parse_shape, reach_of
+from cupy_pools._arrays import extent_of, parse_dtype, parse_shape
 from cupy_pools._host_pages import Pages
 from cupy_pools._host_sources import HostSource
 from cupy_pools._native.host_front import HostFront
@@ -125,20 +125,6 @@ class HostMemoryPool(HostPoolBase):
 
     def _make_source(self, streams: Streams, device: int) -> HostSource:
         return HostSource(self._pages)
-
-
-def extent_of(array: Any) -> tuple[int, int]:
-    """Return the lowest address of a host array or buffer, and the bytes that it spans."""
-    try:
-        view = array if isinstance(array, np.ndarray) else np.asarray(memoryview(array))
-    except TypeError:
-        raise TypeError(
-            f"array is a {type(array).__name__}: expected a NumPy array or a buffer on the host"
-        ) from None
-    if view.size == 0:
-        return 0, 0
-    low, high = reach_of(view.shape, view.strides, view.itemsize)
-    return view.ctypes.data + low, high - low
 
 
 _AnyHostPool = TypeVar("_AnyHostPool", bound=HostPoolBase)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cupy_pools._arrays import reach_of
+from cupy_pools._arrays import byte_bounds
 from cupy_pools._driver import Driver
 from cupy_pools._ipc_memory import HeldBlock, hold, map_segment, working_on
 from cupy_pools._optional import import_cupy, start_cuda
@@ -128,7 +128,7 @@ def export(array: Any) -> Export:
     block, segment, offset = None, b"", 0
     if array.size:
         block = hold(pointer.mem)
-        low, high = reach_of(array.shape, array.strides, array.itemsize)
+        low, high = byte_bounds(array.shape, array.strides, array.itemsize)
         if not -low <= pointer.ptr - block.start <= pointer.mem.size - high:
             raise ValueError("cannot export this view: it reaches outside its array's memory")
         with working_on(driver, pointer.device_id):
@@ -163,7 +163,7 @@ def open(handle: Handle) -> Opened:
         owner, address, low, high = None, 0, 0, 0
     else:
         owner, address = _locate(driver, device, handle)
-        low, high = reach_of(handle.shape, handle._strides, handle.dtype.itemsize)
+        low, high = byte_bounds(handle.shape, handle._strides, handle.dtype.itemsize)
     memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, device)
     pointer = cupy.cuda.MemoryPointer(memory, -low)
     return Opened(cupy.ndarray(handle.shape, handle.dtype, pointer, handle._strides), driver)
