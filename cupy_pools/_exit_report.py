@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from cupy_pools._launcher import is_later_rank, own_path
+from cupy_pools._files import PathLike, own_path
+from cupy_pools._launcher import is_later_rank
 from cupy_pools._options import REPORT_VARIABLE, as_switch
-from cupy_pools._report import PathLike, Report
+from cupy_pools._report import Report
 
 Destination = bool | Path
 """False for nowhere, True for standard error. A path is the same on every rank."""

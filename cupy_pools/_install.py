@@ -7,12 +7,12 @@ from typing import Any, Literal, TextIO
 
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._exit_report import Destination, at_exit, choose_destination, deliver
+from cupy_pools._files import PathLike, own_path
 from cupy_pools._installed import installed_pinned_pool, installed_pool, stack
-from cupy_pools._launcher import own_path
 from cupy_pools._optional import import_cupy
 from cupy_pools._options import explains_keywords, options_from_environment
 from cupy_pools._pinned_pool import PinnedMemoryPool
-from cupy_pools._report import PathLike, Report
+from cupy_pools._report import Report
 from cupy_pools._trace import follow_installation, start_requested_trace
 
 

@@ -3,10 +3,7 @@
 import os
 import re
 import socket
-from pathlib import Path
 from typing import NamedTuple
-
-from cupy_pools._warn import warn
 
 # The variables of the rank and of the number of ranks. Slurm's come last: an mpirun inside
 # an allocation hands its ranks those of the batch script, or of its daemon on their node.
@@ -18,7 +15,6 @@ _LAUNCHER_VARIABLES = {
     "PALS_RANKID": None,  # Cray
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
-_FOLDERS_OF_STREAMS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
 class Launch(NamedTuple):
@@ -68,26 +64,3 @@ def is_later_rank() -> bool:
 def process_name() -> str:
     """Return what tells this process from the others of a job, where no rank does."""
     return f"{socket.gethostname().replace(os.sep, '_')}-{os.getpid()}"
-
-
-def own_path(file: str | os.PathLike[str], rank: str | None = None) -> Path:
-    """Return the file that this rank writes where every rank is given `file`."""
-    rank = rank or _rank_name()
-    text = os.fspath(file)
-    if "{rank}" in text:
-        return Path(text.replace("{rank}", rank))
-    path = Path(text)
-    is_stream = Path(os.path.abspath(path)).parent in _FOLDERS_OF_STREAMS
-    if rank == "0" or is_stream or os.path.isdir(os.path.expanduser(path)):
-        return path  # a folder is refused by whoever writes, on every rank alike
-    return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
-
-
-def _rank_name() -> str:
-    job = launch()
-    if job is None:
-        return "0"
-    if job.rank is None:
-        warn(f"{job.variable}={job.text!r} is not a rank: files are named by host and process")
-        return process_name()
-    return str(job.rank)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from cupy_pools._files import PathLike
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
@@ -11,7 +12,6 @@ from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._recorder import Recorder
-from cupy_pools._report import PathLike
 from cupy_pools._sizes import Size, SizeLike, format_size, parse_size
 from cupy_pools._thinning import Curve
 from cupy_pools._trace import Trace

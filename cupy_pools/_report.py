@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-import os
-import sys
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import Any, TextIO
 
+from cupy_pools._files import PathLike, write_document
 from cupy_pools._holdings import Holding, amount, describe, from_rows, plural
 from cupy_pools._host_pool import HostPoolBase
 from cupy_pools._phases import Phase, describe_phases
@@ -18,8 +16,6 @@ from cupy_pools._stats import Stats, format_hit_rate
 
 FORMAT = "cupy-pools-report"
 VERSION = 1
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,19 +127,6 @@ class Report:
                 "what that allocates elsewhere is not counted."
             )
         return "\n".join(lines) + "\n"
-
-
-def write_document(
-    file: TextIO | PathLike | None, as_json: Callable[[], str], as_text: Callable[[], str]
-) -> None:
-    if isinstance(file, str | os.PathLike):
-        path = Path(file)
-        text = as_json() if path.suffix.lower() == ".json" else as_text()
-        path.write_text(text, encoding="utf-8")
-    elif file is not None and not hasattr(file, "write"):
-        raise TypeError(f"file={file!r} is not a path, an open text file or None")
-    else:
-        print(as_text(), end="", file=sys.stderr if file is None else file, flush=True)
 
 
 def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:

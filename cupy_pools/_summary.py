@@ -6,9 +6,8 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
+from cupy_pools._files import PathLike, own_path, write_document
 from cupy_pools._install import current_report
-from cupy_pools._launcher import own_path
-from cupy_pools._report import PathLike, write_document
 from cupy_pools._sizes import format_size
 
 FORMAT = "cupy-pools-summary"

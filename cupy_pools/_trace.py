@@ -5,12 +5,11 @@ import weakref
 from pathlib import Path
 
 from cupy_pools._exit_report import at_exit, choose_destination
+from cupy_pools._files import PathLike, own_path
 from cupy_pools._installed import installed_pool
-from cupy_pools._launcher import own_path
 from cupy_pools._options import TRACE_VARIABLE, as_switch, explains_keywords
 from cupy_pools._pool import Pool
 from cupy_pools._recorder import Recorder
-from cupy_pools._report import PathLike
 from cupy_pools._trace_file import TraceFile
 
 _open_traces: "list[Trace]" = []

@@ -7,7 +7,7 @@ import os
 import stat
 from pathlib import Path
 
-from cupy_pools._report import PathLike
+from cupy_pools._files import PathLike
 from cupy_pools._warn import warn
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, TextIO, TypeVar
 
 from cupy_pools import _summary
+from cupy_pools._files import PathLike
 from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
-from cupy_pools._report import PathLike
 
 __all__ = ["report"]
 

@@ -9,8 +9,9 @@ import pytest
 import cupy_pools
 from cupy_pools import _launcher
 from cupy_pools._exit_report import choose_destination, deliver
+from cupy_pools._files import own_path
 from cupy_pools._install import current_report
-from cupy_pools._launcher import launch, own_path
+from cupy_pools._launcher import launch
 from cupy_pools._trace import start_requested_trace
 
 BATCH = {"SLURM_JOB_ID": "77", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
