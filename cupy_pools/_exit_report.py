@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from cupy_pools._files import PathLike, own_path
+from cupy_pools._files import PathLike, expand_home, own_path
 from cupy_pools._launcher import is_later_rank
 from cupy_pools._options import REPORT_VARIABLE, as_switch
 from cupy_pools._report import Report
@@ -28,7 +28,7 @@ def choose_destination(report: bool | PathLike, name: str = "report") -> Destina
     switch = as_switch(report) if isinstance(report, str) else None
     if switch is not None:
         return switch
-    path = Path(report).expanduser().absolute()  # the program may change directory
+    path = expand_home(report).absolute()  # the program may change directory
     own = own_path(path)
     if own.is_dir() or not own.parent.is_dir():
         raise ValueError(
@@ -46,7 +46,7 @@ def deliver(report: Report, destination: Destination) -> None:
     with contextlib.suppress(OSError, ValueError):
         if isinstance(destination, Path):
             try:
-                report.write(own_path(destination))
+                report.write(destination)
                 return
             except OSError as error:
                 print(f"cupy_pools: cannot write the report: {error}", file=sys.stderr)

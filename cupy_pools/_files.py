@@ -14,6 +14,11 @@ PathLike = str | os.PathLike[str]
 _FOLDERS_OF_STREAMS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
+def expand_home(file: PathLike) -> Path:
+    """Unlike `Path.expanduser`, leave a name such as ~draft.txt as it is, as shells do."""
+    return Path(os.path.expanduser(file))
+
+
 def own_path(file: PathLike, rank: str | None = None) -> Path:
     """Return the file that this rank writes where every rank is given `file`."""
     rank = rank or _rank_name()
@@ -22,7 +27,7 @@ def own_path(file: PathLike, rank: str | None = None) -> Path:
         return Path(text.replace("{rank}", rank))
     path = Path(text)
     is_stream = Path(os.path.abspath(path)).parent in _FOLDERS_OF_STREAMS
-    if rank == "0" or is_stream or os.path.isdir(os.path.expanduser(path)):
+    if rank == "0" or is_stream or os.path.isdir(expand_home(path)):
         return path  # a folder is refused by whoever writes, on every rank alike
     return path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
 
@@ -41,7 +46,7 @@ def write_document(
     file: TextIO | PathLike | None, as_json: Callable[[], str], as_text: Callable[[], str]
 ) -> None:
     if isinstance(file, str | os.PathLike):
-        path = Path(file)
+        path = expand_home(own_path(file))
         text = as_json() if path.suffix.lower() == ".json" else as_text()
         path.write_text(text, encoding="utf-8")
     elif file is not None and not hasattr(file, "write"):

@@ -1,13 +1,12 @@
 """Puts our pools in the place of CuPy's, and takes them out again."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._exit_report import Destination, at_exit, choose_destination, deliver
-from cupy_pools._files import PathLike, own_path
+from cupy_pools._files import PathLike
 from cupy_pools._installed import installed_pinned_pool, installed_pool, stack
 from cupy_pools._optional import import_cupy
 from cupy_pools._options import explains_keywords, options_from_environment
@@ -142,7 +141,7 @@ def uninstall() -> None:
 
 def report(file: TextIO | PathLike | None = None) -> None:
     """Write the report to standard error, an open file or a path (JSON for .json)."""
-    current_report().write(own_path(file) if isinstance(file, str | os.PathLike) else file)
+    current_report().write(file)
 
 
 def current_report() -> Report:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from cupy_pools._files import PathLike
+from cupy_pools._files import PathLike, expand_home
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
@@ -71,7 +71,7 @@ def plot(
             return _plot_pool(source, over)
         from cupy_pools._plot_figure import draw_trace
 
-        path = Path(source).expanduser()
+        path = expand_home(source)
         return draw_trace(path.name, _read(path, capacity, options, over))
 
 

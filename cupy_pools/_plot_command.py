@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
+from cupy_pools._files import expand_home
 from cupy_pools._history import read_history
 from cupy_pools._optional import require
 from cupy_pools._replay_command import open_trace, show_name
@@ -57,7 +58,7 @@ def _destination(name: str, trace: IO[bytes], output: str | None) -> Path:
         if name == "-" or not os.path.isfile(name) or name.startswith(("/dev/fd/", "/dev/std")):
             raise ValueError("a trace from a pipe has no name: give the picture one with -o")
         output = name.removesuffix(".jsonl") + ".png"
-    path = Path(os.path.expanduser(output))
+    path = expand_home(output)
     shown = show_name(str(path))
     if os.path.exists(path) and os.path.samestat(path.stat(), os.fstat(trace.fileno())):
         raise ValueError(f"{shown} is the trace: give the picture another name with -o")

@@ -1,12 +1,11 @@
 """One report for many processes: the least, mean and most of each figure, and who has most."""
 
 import json
-import os
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
-from cupy_pools._files import PathLike, own_path, write_document
+from cupy_pools._files import PathLike, write_document
 from cupy_pools._install import current_report
 from cupy_pools._sizes import format_size
 
@@ -83,6 +82,4 @@ def _row(label: str, cells: Sequence[str], worst: str) -> str:
 
 
 def write(summary: Document, file: TextIO | PathLike | None) -> None:
-    if isinstance(file, str | os.PathLike):
-        file = own_path(file).expanduser()
     write_document(file, lambda: json.dumps(summary, indent=2) + "\n", lambda: as_text(summary))

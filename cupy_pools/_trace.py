@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 
 from cupy_pools._exit_report import at_exit, choose_destination
-from cupy_pools._files import PathLike, own_path
+from cupy_pools._files import PathLike, expand_home, own_path
 from cupy_pools._installed import installed_pool
 from cupy_pools._options import TRACE_VARIABLE, as_switch, explains_keywords
 from cupy_pools._pool import Pool
@@ -100,7 +100,7 @@ def start_requested_trace(
 
 
 def _resolved(file: PathLike) -> Path:
-    return Path(os.path.realpath(os.path.expanduser(file)))
+    return Path(os.path.realpath(expand_home(file)))
 
 
 def follow_installation() -> None:

@@ -5,15 +5,14 @@ import fcntl
 import io
 import os
 import stat
-from pathlib import Path
 
-from cupy_pools._files import PathLike
+from cupy_pools._files import PathLike, expand_home
 from cupy_pools._warn import warn
 
 
 class TraceFile:
     def __init__(self, file: PathLike) -> None:
-        self.path = Path(file).expanduser().absolute()
+        self.path = expand_home(file).absolute()
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._raw = io.FileIO(descriptor, "w")
         try:
