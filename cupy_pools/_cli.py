@@ -194,7 +194,7 @@ def _replay(arguments: argparse.Namespace) -> Callable[[], int]:
 
 
 def _plot(arguments: argparse.Namespace) -> Callable[[], int]:
-    from cupy_pools._plot_command import run_plot
+    from cupy_pools._plot.command import run_plot
 
     capacity, options = _capacity(arguments), _pool_flags(arguments)
     return functools.partial(

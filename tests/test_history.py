@@ -9,10 +9,10 @@ import tracemalloc
 import pytest
 
 from cupy_pools import HostMemoryPool
-from cupy_pools._history import read_history
 from cupy_pools._native.snapshots import segment_blocks
+from cupy_pools._plot.history import read_history
+from cupy_pools._plot.thinning import COLUMNS
 from cupy_pools._pool import living_pools
-from cupy_pools._thinning import COLUMNS
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -77,7 +77,7 @@ def test_thinning_keeps_every_peak_and_trough():
 def test_memory_does_not_follow_the_traces_length(monkeypatch):
     monkeypatch.setattr("cupy_pools._spool._IN_MEMORY", 1)
     monkeypatch.setattr("cupy_pools._spool._BATCH", 100)
-    monkeypatch.setattr("cupy_pools._thinning._MOST_NAMES", 20)
+    monkeypatch.setattr("cupy_pools._plot.thinning._MOST_NAMES", 20)
 
     def peak_for(count):
         steps = [(enter(f"{i}"), alloc(i, MIB), free(i), leave(f"{i}")) for i in range(count)]

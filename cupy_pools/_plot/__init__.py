@@ -10,16 +10,16 @@ from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
+from cupy_pools._plot.thinning import Curve
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._recorder import Recorder
 from cupy_pools._sizes import Size, SizeLike, format_size, parse_size
-from cupy_pools._thinning import Curve
 from cupy_pools._trace import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from cupy_pools._history import History
+    from cupy_pools._plot.history import History
 
 
 @explains_keywords
@@ -69,7 +69,7 @@ def plot(
             recorder.flush()
         if isinstance(source, Pool):
             return _plot_pool(source, over)
-        from cupy_pools._plot_figure import draw_trace
+        from cupy_pools._plot.figure import draw_trace
 
         path = expand_home(source)
         return draw_trace(path.name, _read(path, capacity, options, over))
@@ -80,14 +80,14 @@ def _recorders(pool: Pool) -> list[Recorder]:
 
 
 def _read(path: Path, capacity: int | None, options: dict[str, Any], over: str) -> "History":
-    from cupy_pools._history import read_history
+    from cupy_pools._plot.history import read_history
 
     with path.open("rb") as file:
         return read_history(file, capacity, options, over)
 
 
 def _plot_pool(pool: Pool, over: str) -> "Figure":
-    from cupy_pools._plot_figure import draw_pool
+    from cupy_pools._plot.figure import draw_pool
 
     maps, peaks = [], []
     for number, engine in sorted(pool._used_pools().items()):

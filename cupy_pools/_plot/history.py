@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from cupy_pools._native.snapshots import segment_blocks
+from cupy_pools._plot.thinning import COLUMNS, Curve, Phase, Phases
 from cupy_pools._replay import LARGEST_CARD, Card, Failure, replay_on
 from cupy_pools._spool import spooled
-from cupy_pools._thinning import COLUMNS, Curve, Phase, Phases
 from cupy_pools._trace_reader import (
     ALLOC,
     ENTER,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from cupy_pools._files import expand_home
-from cupy_pools._history import read_history
 from cupy_pools._optional import require
+from cupy_pools._plot.history import read_history
 from cupy_pools._replay_command import open_trace, show_name
 from cupy_pools._trace_reader import TraceError
 
@@ -38,7 +38,7 @@ def run_plot(
     if history.failure is not None:
         _say(f"warning: {shown}: line {history.failure.line} does not fit, and ends the replay")
 
-    from cupy_pools._plot_figure import draw_trace
+    from cupy_pools._plot.figure import draw_trace
 
     figure = draw_trace(shown if name == "-" else os.path.basename(name), history)
     image = io.BytesIO()  # so that an older picture survives if drawing is interrupted
