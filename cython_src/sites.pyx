@@ -41,7 +41,7 @@ cdef bint is_library(frame, str file) except -1:
     if type(module) is not str:
         return file == "<__array_function__ internals>"  # NumPy before 1.25
     # The demo's simulation stands for a user's program.
-    return module.partition(".")[0] in LIBRARIES and module != "cupy_pools._ising"
+    return module.partition(".")[0] in LIBRARIES and module != "cupy_pools._demo.ising"
 
 
 @cython.final

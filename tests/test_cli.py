@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from cupy_pools import _demo, _ising
+from cupy_pools import _demo
+from cupy_pools._demo import ising
 
 SHOW = """
 import atexit, pickle, sys
@@ -149,9 +150,9 @@ def test_the_demos_host_pool_obeys_the_variables(monkeypatch, tmp_path):
 
 
 def test_the_demo_fails_when_the_physics_is_wrong(monkeypatch, capsys):
-    simulate = _ising.simulate
+    simulate = ising.simulate
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(_ising, "simulate", lambda xp, *_: simulate(xp, 32, 2.2, 40))
+    monkeypatch.setattr(ising, "simulate", lambda xp, *_: simulate(xp, 32, 2.2, 40))
     status = _demo.run_demo()
     monkeypatch.undo()
     output = capsys.readouterr().out
@@ -168,6 +169,6 @@ def test_info(cli):
 
 
 def test_onsagers_limits():
-    assert _ising.onsager(0.2) == pytest.approx((-2, 1))
-    assert _ising.onsager(2.2692) == pytest.approx((-(2**0.5), 0), abs=1e-3)
-    assert _ising.onsager(100).energy == pytest.approx(-2 / 100, rel=1e-3)
+    assert ising.onsager(0.2) == pytest.approx((-2, 1))
+    assert ising.onsager(2.2692) == pytest.approx((-(2**0.5), 0), abs=1e-3)
+    assert ising.onsager(100).energy == pytest.approx(-2 / 100, rel=1e-3)

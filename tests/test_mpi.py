@@ -183,7 +183,7 @@ def test_the_demo_on_two_ranks(mpirun):
 
 HALOS = """
 import numpy as np, cupy_pools
-from cupy_pools._strips import Strip
+from cupy_pools._demo.strips import Strip
 from mpi4py import MPI
 world = MPI.COMM_WORLD
 for ranks in (1, 2, 3):
@@ -210,7 +210,8 @@ def test_halos_are_exact_for_any_number_of_ranks_and_rows(mpirun):
 def demo_with(change):
     return f"""
 import os, sys
-from cupy_pools import _cli, _demo, _strips
+from cupy_pools import _cli, _demo
+from cupy_pools._demo import strips
 from mpi4py import MPI
 sys.modules["cupy"] = None
 rank = MPI.COMM_WORLD.rank
@@ -231,7 +232,7 @@ def test_the_demo_with_more_ranks_than_rows(mpirun):
     ("change", "message"),
     [
         ("if rank: os.environ['CUPY_POOLS_LIMIT'] = '4KiB'", "rank 1: Unable to allocate"),
-        ("if rank: _strips.Strip.halos = lambda *_: 1 / 0", "ZeroDivisionError"),
+        ("if rank: strips.Strip.halos = lambda *_: 1 / 0", "ZeroDivisionError"),
         ("_demo.CPU_SIDE, _demo.TOLERANCE = 8, 0", "DO NOT agree"),
     ],
     ids=["memory", "bug", "physics"],

@@ -227,7 +227,7 @@ def test_the_flag_reaches_both_pools_and_the_exit_report(python, tmp_path):
 
 def test_the_demo_shows_the_lines_of_its_simulation(python):
     report = python("-m", "cupy_pools", "demo", CUPY_POOLS_SITES="1").stderr
-    assert "_ising.py:" in report[report.index("at the peak") :].splitlines()[0]
+    assert "ising.py:" in report[report.index("at the peak") :].splitlines()[0]
 
 
 def test_sites_is_a_switch():

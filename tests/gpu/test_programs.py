@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import cupy_pools
-from cupy_pools import _ising, _layout
+from cupy_pools import _layout
 from cupy_pools._cupy_types import portable_pointer
+from cupy_pools._demo import ising
 from cupy_pools._native import libcuda
 from cupy_pools._native.cupy_front import PortableHandles
 
@@ -88,9 +89,9 @@ def test_a_legacy_ipc_handle_can_be_taken(pool, size):
 
 
 def test_the_demo_is_bit_identical_on_both_pools():
-    expected = _ising.simulate(cupy, 1024, 2.0, 400)
+    expected = ising.simulate(cupy, 1024, 2.0, 400)
     with cupy_pools.install(report=False) as installed:
-        assert _ising.simulate(cupy, 1024, 2.0, 400) == expected
+        assert ising.simulate(cupy, 1024, 2.0, 400) == expected
     assert installed.device.stats().allocations > 10_000
 
 

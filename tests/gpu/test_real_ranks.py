@@ -18,7 +18,7 @@ def mpirun(tmp_path):
 SHARING = """
 import cupy, numpy, cupy_pools, cupy_pools.mpi
 from cupy_pools._native import libcuda
-from cupy_pools._strips import Strip
+from cupy_pools._demo.strips import Strip
 from mpi4py import MPI
 
 MIB = 1 << 20

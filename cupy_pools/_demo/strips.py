@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cupy_pools._demo.ising import Lattice
 from cupy_pools._host_pool import HostPoolBase
-from cupy_pools._ising import Lattice
 
 
 class Strip(Lattice):

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupy_pools import _ising, _summary
-from cupy_pools._demo_ranks import abort_on_error, find_world, rank_on_node
+from cupy_pools import _summary
+from cupy_pools._demo import ising
+from cupy_pools._demo.ranks import abort_on_error, find_world, rank_on_node
+from cupy_pools._demo.strips import Strip
 from cupy_pools._exit_report import choose_destination, deliver
 from cupy_pools._fallback import host_pool_like, why_no_gpu
 from cupy_pools._host_pool import HostPoolBase, numpy_allocator
@@ -17,7 +19,6 @@ from cupy_pools._launcher import is_later_rank
 from cupy_pools._optional import import_cupy
 from cupy_pools._options import options_from_environment
 from cupy_pools._pool import Pool
-from cupy_pools._strips import Strip
 from cupy_pools._trace import Trace
 
 TEMPERATURE = 2.0  # ordered, and far enough from the critical 2.269 to settle quickly
@@ -54,7 +55,7 @@ def _run(comm: Any, recording: Trace | None) -> int:
         if speaks:
             _introduce(machine, side, 1 if comm is None else comm.size)
         if comm is None:
-            measured = _ising.simulate(machine.xp, side, TEMPERATURE, SWEEPS)
+            measured = ising.simulate(machine.xp, side, TEMPERATURE, SWEEPS)
         else:
             strip = Strip(machine.xp, side, comm, machine.buffers)
             measured = strip.simulate(TEMPERATURE, SWEEPS)
@@ -95,8 +96,8 @@ def _introduce(machine: _Machine, side: int, ranks: int) -> None:
     print(model, end="\n\n", flush=True)
 
 
-def _compare(measured: _ising.Observables) -> bool:
-    exact = _ising.onsager(TEMPERATURE)
+def _compare(measured: ising.Observables) -> bool:
+    exact = ising.onsager(TEMPERATURE)
     print(f"{'per spin':<16}{'measured':>10}{'Onsager':>10}")
     for name, ours, theirs in zip(measured._fields, measured, exact, strict=True):
         print(f"{name:<16}{ours:>10.5f}{theirs:>10.5f}")
