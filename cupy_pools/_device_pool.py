@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from cupy_pools._arrays import parse_dtype, parse_shape
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
-from cupy_pools._optional import import_cupy
 from cupy_pools._options import cupys_limit, explains_keywords, parse_backing, require_switch
 from cupy_pools._pool import Pool
 from cupy_pools._sizes import Size, SizeLike

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._host_pool import HostMemoryPool
-from cupy_pools._optional import import_cupy
 
 _DEVICE_ONLY = ("allocator", "backing", "protect_graphs")
 

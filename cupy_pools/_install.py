@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._exit_report import Destination, at_exit, choose_destination, deliver
 from cupy_pools._files import PathLike
 from cupy_pools._installed import installed_pinned_pool, installed_pool, stack
-from cupy_pools._optional import import_cupy
 from cupy_pools._options import explains_keywords, options_from_environment
 from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._report import Report

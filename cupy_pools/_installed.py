@@ -3,8 +3,8 @@
 import contextlib
 from typing import TYPE_CHECKING
 
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._device_pool import MemoryPool
-from cupy_pools._optional import import_cupy
 from cupy_pools._pinned_pool import PinnedMemoryPool
 
 if TYPE_CHECKING:

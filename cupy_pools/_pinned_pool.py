@@ -4,6 +4,7 @@ import operator
 import os
 from typing import Any, Literal
 
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._driver import CUDA_NOT_INITIALIZED
 from cupy_pools._host_pages import Pages
 from cupy_pools._host_pool import HostPoolBase
@@ -11,7 +12,6 @@ from cupy_pools._host_sources import HostSource, PinnedSource
 from cupy_pools._native.pinned_front import PinnedFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
-from cupy_pools._optional import import_cupy
 from cupy_pools._options import explains_keywords
 from cupy_pools._page_options import HugePages, NumaNode
 from cupy_pools._pinning import PORTABLE

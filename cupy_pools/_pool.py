@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from cupy_pools._company import Company
+from cupy_pools._dependencies import start_cuda
 from cupy_pools._driver import Driver
 from cupy_pools._holdings import warn_of_raw_pointers
 from cupy_pools._launcher import launch
@@ -24,7 +25,6 @@ from cupy_pools._native.snapshots import live_blocks
 from cupy_pools._native.streams import Streams
 from cupy_pools._native.tallies import Tallies
 from cupy_pools._observer import Observer
-from cupy_pools._optional import start_cuda
 from cupy_pools._options import parse_growth, parse_max_idle, require_switch
 from cupy_pools._sizes import Size, SizeLike, parse_size
 from cupy_pools._sources import Source

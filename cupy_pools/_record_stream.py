@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from cupy_pools._arrays import extent_of
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._device_pool import require_stream
-from cupy_pools._optional import import_cupy
 from cupy_pools._pinned_pool import PinnedMemoryPool
 from cupy_pools._pool import living_pools
 

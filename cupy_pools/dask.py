@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TextIO
 
 from cupy_pools import _summary
+from cupy_pools._dependencies import require
 from cupy_pools._device_pool import MemoryPool
 from cupy_pools._files import PathLike
 from cupy_pools._host_pool import HostMemoryPool, numpy_allocator
-from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._worker_pools import Settings, WorkerPools
 

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cupy_pools._arrays import byte_bounds
+from cupy_pools._dependencies import import_cupy, start_cuda
 from cupy_pools._driver import Driver
 from cupy_pools._ipc_memory import HeldBlock, hold, map_segment, working_on
-from cupy_pools._optional import import_cupy, start_cuda
 
 __all__ = ["Export", "Handle", "Opened", "export", "open"]
 

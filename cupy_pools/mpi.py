@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TextIO, TypeVar
 
 from cupy_pools import _summary
+from cupy_pools._dependencies import require
 from cupy_pools._files import PathLike
-from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 
 __all__ = ["report"]

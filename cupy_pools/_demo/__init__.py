@@ -11,12 +11,12 @@ from cupy_pools import _summary
 from cupy_pools._demo import ising
 from cupy_pools._demo.ranks import abort_on_error, find_world, rank_on_node
 from cupy_pools._demo.strips import Strip
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._exit_report import choose_destination, deliver
 from cupy_pools._fallback import host_pool_like, why_no_gpu
 from cupy_pools._host_pool import HostPoolBase, numpy_allocator
 from cupy_pools._install import current_report, install
 from cupy_pools._launcher import is_later_rank
-from cupy_pools._optional import import_cupy
 from cupy_pools._options import options_from_environment
 from cupy_pools._pool import Pool
 from cupy_pools._trace import Trace

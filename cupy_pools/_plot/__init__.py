@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from cupy_pools._dependencies import require
 from cupy_pools._files import PathLike, expand_home
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
-from cupy_pools._optional import require
 from cupy_pools._options import explains_keywords
 from cupy_pools._plot.thinning import Curve
 from cupy_pools._pool import Pool, living_pools

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
+from cupy_pools._dependencies import require
 from cupy_pools._files import expand_home
-from cupy_pools._optional import require
 from cupy_pools._plot.history import read_history
 from cupy_pools._replay_command import open_trace, show_name
 from cupy_pools._trace_reader import TraceError
