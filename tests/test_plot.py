@@ -101,7 +101,7 @@ def area(corners):
 
 @pytest.mark.parametrize("one_segment", [True, False])
 def test_a_map_of_100_000_blocks_has_few_shapes_and_true_areas(one_segment):
-    from cupy_pools._plot.map import COLOURS, draw_map
+    from cupy_pools._plot.tiles import COLOURS, draw_map
 
     dice = random.Random(0)
     blocks = [
@@ -125,7 +125,7 @@ def test_a_map_of_100_000_blocks_has_few_shapes_and_true_areas(one_segment):
 
 
 def test_tiles_fill_the_map_without_overlap():
-    from cupy_pools._plot.map import _Box, _squarify
+    from cupy_pools._plot.tiles import _Box, _squarify
 
     dice = random.Random(0)
     weights = np.sort([2 ** dice.uniform(0, 10) for _ in range(80)])[::-1]

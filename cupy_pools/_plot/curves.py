@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from cupy_pools._plot.history import Device, History
-from cupy_pools._plot.map import COLOURS
 from cupy_pools._plot.text import plain
 from cupy_pools._plot.thinning import COLUMNS, Phase
+from cupy_pools._plot.tiles import COLOURS
 from cupy_pools._sizes import format_size
 
 _BRIEF_COLOUR = "#8db4de"
