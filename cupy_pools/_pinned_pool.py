@@ -5,6 +5,7 @@ import os
 from typing import Any, Literal
 
 from cupy_pools._dependencies import import_cupy
+from cupy_pools._device_pool import StandIn
 from cupy_pools._driver import CUDA_NOT_INITIALIZED
 from cupy_pools._host_pages import Pages
 from cupy_pools._host_pool import HostPoolBase
@@ -25,7 +26,7 @@ _FLAGS = {
 _IMPORTING_PID = os.getpid()
 
 
-class PinnedMemoryPool(HostPoolBase, PinnedFront):
+class PinnedMemoryPool(StandIn, HostPoolBase, PinnedFront):
     """A replacement for `cupy.cuda.PinnedMemoryPool`. Creating one makes no CUDA call.
 
     Args:
@@ -40,6 +41,7 @@ class PinnedMemoryPool(HostPoolBase, PinnedFront):
     """
 
     _kind = "pinned"
+    _cupys_name = "PinnedMemoryPool"
     _protect_graphs = True
 
     @explains_keywords
