@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, ClassVar, Literal
 
 from cupy_pools._arrays import parse_dtype, parse_shape
-from cupy_pools._driver import Driver
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._native.cupy_front import CupyFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
@@ -15,21 +14,6 @@ from cupy_pools._pool import Pool
 from cupy_pools._sizes import Size, SizeLike
 from cupy_pools._sources import DeviceSource
 from cupy_pools._vmm import PagedSource
-
-
-def import_cupy() -> ModuleType:
-    try:
-        import cupy
-    except ModuleNotFoundError as error:
-        if error.name != "cupy":
-            raise
-        raise ModuleNotFoundError(
-            "device and pinned memory need CuPy: install cupy-cuda12x or cupy-cuda13x, "
-            "whichever matches your CUDA",
-            name="cupy",
-        ) from None
-    module: ModuleType = cupy
-    return module
 
 
 class StandIn:
@@ -64,7 +48,6 @@ class MemoryPool(StandIn, Pool, CupyFront):
 
     _kind = "device"
     _cupys_name = "MemoryPool"
-    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 
     @explains_keywords
     def __init__(
@@ -79,13 +62,7 @@ class MemoryPool(StandIn, Pool, CupyFront):
         backing: Literal["malloc", "vmm"] = "malloc",
         sites: bool = False,
     ) -> None:
-        if allocator is not None and not callable(allocator):
-            raise TypeError(
-                f"allocator={allocator!r} is not callable: expected None or a CuPy "
-                "allocator, such as cupy.cuda.malloc_managed"
-            )
-        require_switch(protect_graphs, "protect_graphs")
-        self._backing = check_backing(backing, allocator)
+        self._backing = check_options(allocator, protect_graphs, backing)
         import_cupy()
         from cupy_pools._layout import handle_factory
 
@@ -93,17 +70,9 @@ class MemoryPool(StandIn, Pool, CupyFront):
         self._allocator = allocator
         self._protect_graphs = protect_graphs
         self._predecessor: Any = None
-        self._flushes: list[Callable[[], object]] = []
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
         super().__init__(limit, reserve, growth, max_idle, sites)
-
-    def _connect(self) -> Streams:
-        if self._driver is not None:
-            return self._driver.streams
-        from cupy_pools._cuda import cuda_driver
-
-        return cuda_driver().streams
 
     def _make_source(self, streams: Streams, device: int) -> DeviceSource:
         if self._backing == "vmm":
@@ -119,15 +88,9 @@ class MemoryPool(StandIn, Pool, CupyFront):
         return cupys_limit()
 
     def _succeed(self, earlier_pools: Sequence[Any]) -> None:
-        """Stand in for the earlier default pools, from the next use of each device."""
         others = [pool for pool in earlier_pools if pool is not self]
         self._predecessor = others[-1] if others else None
-        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
-        self._flushes[:] = [
-            pool.trim if isinstance(pool, MemoryPool) else pool.free_all_blocks
-            for pool in others
-        ]
-        self._reopen()
+        super()._succeed(earlier_pools)
 
     def _open(self, streams: Streams, device: int) -> DevicePool:
         pool = super()._open(streams, device)
@@ -150,7 +113,14 @@ class MemoryPool(StandIn, Pool, CupyFront):
             self._current().supply.source.flush_other_caches()
 
 
-def check_backing(backing: object, allocator: object) -> str:
+def check_options(allocator: object, protect_graphs: object, backing: object) -> str:
+    """Check the options that only a device pool has, without CuPy. Return the backing."""
+    if allocator is not None and not callable(allocator):
+        raise TypeError(
+            f"allocator={allocator!r} is not callable: expected None or a CuPy "
+            "allocator, such as cupy.cuda.malloc_managed"
+        )
+    require_switch(protect_graphs, "protect_graphs")
     chosen = parse_backing(backing, "backing")
     if allocator is not None and chosen == "vmm":
         raise ValueError("allocator and backing='vmm' both say where memory comes from")

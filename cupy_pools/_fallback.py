@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cupy_pools._device_pool import import_cupy
+from cupy_pools._dependencies import import_cupy
 from cupy_pools._host_pool import HostMemoryPool
 
 _DEVICE_ONLY = ("allocator", "backing", "protect_graphs")

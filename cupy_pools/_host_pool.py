@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cupy_pools import _topology
-from cupy_pools._arrays import parse_dtype, parse_shape, reach_of
+from cupy_pools._arrays import extent_of, parse_dtype, parse_shape
+from cupy_pools._host_pages import Pages
 from cupy_pools._host_sources import HostSource
 from cupy_pools._native.host_front import HostFront
 from cupy_pools._native.host_pool import HostPool
@@ -18,7 +19,7 @@ from cupy_pools._native.snapshots import segment_ranges
 from cupy_pools._native.streams import Streams
 from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
-from cupy_pools._pages import HugePages, NumaNode, Pages
+from cupy_pools._page_options import HugePages, NumaNode
 from cupy_pools._placement import Placement, placement_of
 from cupy_pools._pool import Pool, parse_limit
 from cupy_pools._sizes import SizeLike
@@ -124,20 +125,6 @@ class HostMemoryPool(HostPoolBase):
 
     def _make_source(self, streams: Streams, device: int) -> HostSource:
         return HostSource(self._pages)
-
-
-def extent_of(array: Any) -> tuple[int, int]:
-    """Return the lowest address of a host array or buffer, and the bytes that it spans."""
-    try:
-        view = array if isinstance(array, np.ndarray) else np.asarray(memoryview(array))
-    except TypeError:
-        raise TypeError(
-            f"array is a {type(array).__name__}: expected a NumPy array or a buffer on the host"
-        ) from None
-    if view.size == 0:
-        return 0, 0
-    low, high = reach_of(view.shape, view.strides, view.itemsize)
-    return view.ctypes.data + low, high - low
 
 
 _AnyHostPool = TypeVar("_AnyHostPool", bound=HostPoolBase)

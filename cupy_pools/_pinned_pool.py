@@ -2,18 +2,19 @@
 
 import operator
 import os
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from cupy_pools._device_pool import StandIn, import_cupy
-from cupy_pools._driver import CUDA_NOT_INITIALIZED, Driver
+from cupy_pools._dependencies import import_cupy
+from cupy_pools._device_pool import StandIn
+from cupy_pools._driver import CUDA_NOT_INITIALIZED
+from cupy_pools._host_pages import Pages
 from cupy_pools._host_pool import HostPoolBase
 from cupy_pools._host_sources import HostSource, PinnedSource
 from cupy_pools._native.pinned_front import PinnedFront
 from cupy_pools._native.pool import DevicePool
 from cupy_pools._native.streams import Streams
 from cupy_pools._options import explains_keywords
-from cupy_pools._pages import HugePages, NumaNode, Pages
+from cupy_pools._page_options import HugePages, NumaNode
 from cupy_pools._pinning import PORTABLE
 from cupy_pools._pool import living_pools
 from cupy_pools._sizes import SizeLike
@@ -42,7 +43,6 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedFront):
     _kind = "pinned"
     _cupys_name = "PinnedMemoryPool"
     _protect_graphs = True
-    _driver: Driver | None = None  # the real one, unless a simulator puts itself here
 
     @explains_keywords
     def __init__(
@@ -59,26 +59,20 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedFront):
         flags: int = PORTABLE,
         sites: bool = False,
     ) -> None:
-        self._flags = _parse_flags(pin_with, flags)
+        self._flags = parse_flags(pin_with, flags)
         self._registers = pin_with == "cudaHostRegister"
-        self._strict = strict
         cupy = import_cupy()
         from cupy_pools._layout import pinned_layout_matches
 
         self._point_with(cupy.cuda.PinnedMemoryPointer, pinned_layout_matches())
         # Flushing any pinned pool of CuPy's drops the buffers of finished uploads.
         self._drop_finished_uploads = cupy.cuda.PinnedMemoryPool().free_all_blocks
-        self._flushes: list[Callable[[], object]] = []
         pages = Pages(numa_node, huge_pages, strict)
         super().__init__(limit, reserve, growth, max_idle, sites, pages)
 
     def _connect(self) -> Streams:
-        if self._driver is not None:
-            return self._driver.streams
-        from cupy_pools._cuda import cuda_driver
-
         try:
-            return cuda_driver().streams
+            return super()._connect()
         except RuntimeError as error:
             # A parent that started CUDA without this package has left no other trace.
             is_child = os.getpid() != _IMPORTING_PID
@@ -94,20 +88,9 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedFront):
             streams.driver,
             registers=self._registers,
             flags=self._flags,
-            strict=self._strict,
             flushes=self._flushes,
             drop_finished_uploads=self._drop_finished_uploads,
         )
-
-    def _succeed(self, earlier_pools: Sequence[Any]) -> None:
-        """Stand in for the earlier default pools, from the next use."""
-        # `trim` does not flush in turn, so two of our pools cannot call each other forever.
-        self._flushes[:] = [
-            pool.trim if isinstance(pool, PinnedMemoryPool) else pool.free_all_blocks
-            for pool in earlier_pools
-            if pool is not self
-        ]
-        self._reopen()
 
     def _open(self, streams: Streams, device: int) -> DevicePool:
         pool = super()._open(streams, device)
@@ -138,7 +121,7 @@ def _forget_finished_uploads() -> None:
 os.register_at_fork(before=_forget_finished_uploads)
 
 
-def _parse_flags(pin_with: object, flags: Any) -> int:
+def parse_flags(pin_with: object, flags: Any) -> int:
     if not isinstance(pin_with, str) or pin_with not in _FLAGS:
         raise ValueError(f"pin_with={pin_with!r} is not {' or '.join(map(repr, _FLAGS))}")
     known = _FLAGS[pin_with]

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cupy_pools._arrays import reach_of
-from cupy_pools._device_pool import import_cupy
+from cupy_pools._arrays import byte_bounds
+from cupy_pools._dependencies import import_cupy, start_cuda
 from cupy_pools._driver import Driver
 from cupy_pools._ipc_memory import HeldBlock, hold, map_segment, working_on
 
@@ -123,12 +123,12 @@ def export(array: Any) -> Export:
             "For host memory there is SharedBuffer"
         )
     pointer = array.data
-    driver = _driver()
+    driver = start_cuda()
     driver.streams.device()  # refuses a forked child
     block, segment, offset = None, b"", 0
     if array.size:
         block = hold(pointer.mem)
-        low, high = reach_of(array.shape, array.strides, array.itemsize)
+        low, high = byte_bounds(array.shape, array.strides, array.itemsize)
         if not -low <= pointer.ptr - block.start <= pointer.mem.size - high:
             raise ValueError("cannot export this view: it reaches outside its array's memory")
         with working_on(driver, pointer.device_id):
@@ -157,22 +157,16 @@ def open(handle: Handle) -> Opened:
             f"handle is a {type(handle).__name__}: expected the .handle of an export"
         )
     cupy = import_cupy()
-    driver = _driver()
+    driver = start_cuda()
     device = _device_at(driver, handle._bus_id)
     if 0 in handle.shape:
         owner, address, low, high = None, 0, 0, 0
     else:
         owner, address = _locate(driver, device, handle)
-        low, high = reach_of(handle.shape, handle._strides, handle.dtype.itemsize)
+        low, high = byte_bounds(handle.shape, handle._strides, handle.dtype.itemsize)
     memory = cupy.cuda.UnownedMemory(address + low, high - low, owner, device)
     pointer = cupy.cuda.MemoryPointer(memory, -low)
     return Opened(cupy.ndarray(handle.shape, handle.dtype, pointer, handle._strides), driver)
-
-
-def _driver() -> Driver:
-    from cupy_pools._cuda import cuda_driver
-
-    return cuda_driver()
 
 
 def _this_process() -> str:

@@ -7,8 +7,8 @@ import pytest
 from seccomp import NUMA_CALLS, refusing
 
 from cupy_pools import _topology
+from cupy_pools._host_pages import Pages
 from cupy_pools._native import system
-from cupy_pools._pages import Pages
 from cupy_pools._placement import placement_of
 
 MIB = 1 << 20
@@ -148,7 +148,7 @@ def test_a_node_smaller_than_the_request_is_refused_before_any_work(
 def test_reserved_pages_fall_back_or_raise(huge_pages, free, nbytes, reason, granularity):
     huge_pages(free)
     pages = Pages(huge_pages="2MiB")
-    assert pages.granularity(nbytes, None) == granularity
+    assert pages.granularity(nbytes) == granularity
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         mappings = [take(pages, nbytes), take(pages, nbytes)]
     assert (len(caught), mappings[1].page_size) == (1, system.PAGE_SIZE)
@@ -239,7 +239,7 @@ def test_a_forked_child_reads_its_own_copy(python):
     result = python(
         code="""
         import os
-        from cupy_pools._pages import Pages
+        from cupy_pools._host_pages import Pages
 
         view = memoryview(Pages().map(4 << 20, gpu_node=None, populate=True))
         view[0] = 7

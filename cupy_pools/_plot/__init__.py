@@ -1,38 +1,25 @@
 """`plot`: a picture of a trace or of a pool. Nothing heavy is imported before the call."""
 
-import importlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from cupy_pools._dependencies import require
+from cupy_pools._files import PathLike, expand_home
 from cupy_pools._installed import installed_pool
 from cupy_pools._native.snapshots import segment_blocks
 from cupy_pools._numpy_memory import numpy_handler
 from cupy_pools._options import explains_keywords
+from cupy_pools._plot.thinning import Curve
 from cupy_pools._pool import Pool, living_pools
 from cupy_pools._recorder import Recorder
-from cupy_pools._report import PathLike
 from cupy_pools._sizes import Size, SizeLike, format_size, parse_size
-from cupy_pools._thinning import Curve
 from cupy_pools._trace import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from cupy_pools._history import History
-
-
-def require_matplotlib() -> None:
-    try:
-        importlib.import_module("matplotlib")
-    except ModuleNotFoundError as error:
-        if error.name != "matplotlib":
-            raise
-        raise ModuleNotFoundError(
-            "pictures need matplotlib, which comes with the extra `plot`: "
-            "pip install 'cupy_pools[plot]'",
-            name="matplotlib",
-        ) from None
+    from cupy_pools._plot.history import History
 
 
 @explains_keywords
@@ -77,14 +64,14 @@ def plot(
     if capacity is not None:
         capacity = parse_size(capacity, "capacity", percent=False).nbytes
     with numpy_handler(None):  # the picture must not add to the pool that it shows
-        require_matplotlib()
+        require("matplotlib")
         for recorder in (recorder for pool in living_pools() for recorder in _recorders(pool)):
             recorder.flush()
         if isinstance(source, Pool):
             return _plot_pool(source, over)
-        from cupy_pools._plot_figure import draw_trace
+        from cupy_pools._plot.figure import draw_trace
 
-        path = Path(source).expanduser()
+        path = expand_home(source)
         return draw_trace(path.name, _read(path, capacity, options, over))
 
 
@@ -93,14 +80,14 @@ def _recorders(pool: Pool) -> list[Recorder]:
 
 
 def _read(path: Path, capacity: int | None, options: dict[str, Any], over: str) -> "History":
-    from cupy_pools._history import read_history
+    from cupy_pools._plot.history import read_history
 
     with path.open("rb") as file:
         return read_history(file, capacity, options, over)
 
 
 def _plot_pool(pool: Pool, over: str) -> "Figure":
-    from cupy_pools._plot_figure import draw_pool
+    from cupy_pools._plot.figure import draw_pool
 
     maps, peaks = [], []
     for number, engine in sorted(pool._used_pools().items()):

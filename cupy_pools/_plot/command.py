@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
-from cupy_pools._history import read_history
-from cupy_pools._plot import require_matplotlib
+from cupy_pools._dependencies import require
+from cupy_pools._files import expand_home
+from cupy_pools._plot.history import read_history
 from cupy_pools._replay_command import open_trace, show_name
 from cupy_pools._trace_reader import TraceError
 
@@ -24,7 +25,7 @@ def run_plot(
     """Return the exit status: 0 if the picture was written, whether or not the job fits."""
     shown = show_name(name)
     try:
-        require_matplotlib()
+        require("matplotlib")
         with open_trace(name) as file:
             path = _destination(name, file, output)
             history = read_history(file, capacity, options, over)
@@ -37,7 +38,7 @@ def run_plot(
     if history.failure is not None:
         _say(f"warning: {shown}: line {history.failure.line} does not fit, and ends the replay")
 
-    from cupy_pools._plot_figure import draw_trace
+    from cupy_pools._plot.figure import draw_trace
 
     figure = draw_trace(shown if name == "-" else os.path.basename(name), history)
     image = io.BytesIO()  # so that an older picture survives if drawing is interrupted
@@ -57,7 +58,7 @@ def _destination(name: str, trace: IO[bytes], output: str | None) -> Path:
         if name == "-" or not os.path.isfile(name) or name.startswith(("/dev/fd/", "/dev/std")):
             raise ValueError("a trace from a pipe has no name: give the picture one with -o")
         output = name.removesuffix(".jsonl") + ".png"
-    path = Path(os.path.expanduser(output))
+    path = expand_home(output)
     shown = show_name(str(path))
     if os.path.exists(path) and os.path.samestat(path.stat(), os.fstat(trace.fileno())):
         raise ValueError(f"{shown} is the trace: give the picture another name with -o")
