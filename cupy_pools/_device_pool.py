@@ -65,11 +65,13 @@ class MemoryPool(StandIn, Pool, CupyFront):
         self._backing = check_options(allocator, protect_graphs, backing)
         import_cupy()
         from cupy_pools._layout import handle_factory
+        from cupy_pools._stream_table import thread_locals
 
+        thread_locals()  # now, since a later gc.freeze() would hide them
         self._handles = handle_factory()
         self._allocator = allocator
         self._protect_graphs = protect_graphs
-        self._predecessor: Any = None
+        self._predecessors: list[Any] = []
         if limit is None:
             cupys_limit()  # a bad variable is reported now, not in mid-run
         super().__init__(limit, reserve, growth, max_idle, sites)
@@ -88,18 +90,15 @@ class MemoryPool(StandIn, Pool, CupyFront):
         return cupys_limit()
 
     def _succeed(self, earlier_pools: Sequence[Any]) -> None:
-        others = [pool for pool in earlier_pools if pool is not self]
-        self._predecessor = others[-1] if others else None
+        self._predecessors = [pool for pool in earlier_pools if pool is not self]
         super()._succeed(earlier_pools)
 
     def _open(self, streams: Streams, device: int) -> DevicePool:
         pool = super()._open(streams, device)
-        predecessor = self._predecessor
-        if predecessor is not None:
+        if self._predecessors:
             if self._limit is None and device not in self._devices_with_own_limit:
-                pool.heap.limit = (
-                    streams.call_relaxed(_limit_of, predecessor) or pool.heap.limit
-                )
+                inherited = streams.call_relaxed(_latest_limit, self._predecessors, pool)
+                pool.heap.limit = inherited or pool.heap.limit
             pool.supply.source.flush_other_caches()
         return pool
 
@@ -127,10 +126,16 @@ def check_options(allocator: object, protect_graphs: object, backing: object) ->
     return chosen
 
 
-def _limit_of(pool: Any) -> int:
-    if isinstance(pool, MemoryPool):  # get_limit() would ask its predecessor in turn
-        return pool.stats().limit_bytes
-    return int(pool.get_limit())
+def _latest_limit(predecessors: Sequence[Any], heir: DevicePool) -> int:
+    """Ours are not asked for `get_limit`, which would open them and flush the heir."""
+    for pool in reversed(predecessors):
+        if not isinstance(pool, MemoryPool):
+            return int(pool.get_limit())
+        if (used := pool._used_pools().get(heir.device)) is not None:
+            return used.heap.limit
+        if pool._limit is not None:
+            return pool._limit.resolve(heir.supply.source.capacity)
+    return 0
 
 
 def require_stream(stream: Any) -> None:

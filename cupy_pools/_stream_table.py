@@ -9,6 +9,7 @@ version, or if it is not found, the pool asks CuPy instead.
 import functools
 import gc
 import threading
+import weakref
 from typing import Any
 
 import cupy
@@ -19,12 +20,19 @@ _KNOWN_MAJOR_VERSIONS = ("13", "14")
 
 
 @functools.cache
+def thread_locals() -> "list[weakref.ref[threading.local]]":
+    """Return those that existed at the first call, which includes CuPy's."""
+    return [weakref.ref(local) for local in instances_of(threading.local)]
+
+
+@functools.cache
 def _cupys_thread_local() -> threading.local | None:
     """Call this only in a thread that has asked CuPy for its current stream."""
     if cupy.__version__.partition(".")[0] not in _KNOWN_MAJOR_VERSIONS:
         return None
     state_type = getattr(cupy.cuda.stream, "_ThreadLocal", None)
-    for local in instances_of(threading.local):
+    for reference in thread_locals():
+        local = reference()
         if type(getattr(local, "tls", None)) is state_type:
             return local
     return None

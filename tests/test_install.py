@@ -101,6 +101,13 @@ def test_our_own_limit_wins(gpu, old):
     assert cupy_pools.install().device.get_limit() == 0
 
 
+@pytest.mark.parametrize(("limit", "inherited"), [("25%", 16 * MIB), (None, 10 * MIB), (0, 0)])
+def test_a_limit_passes_through_a_pool_that_was_never_used(gpu, old, limit, inherited):
+    old.limits[0] = 10 * MIB
+    cupy_pools.install(gpu.pool(limit=limit))
+    assert cupy_pools.install(gpu.pool()).device.get_limit() == inherited
+
+
 def test_older_arrays_dropped_later_are_not_stranded(gpu, old):
     pool = cupy_pools.install().device
     cupy.empty(1)

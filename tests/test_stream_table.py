@@ -39,3 +39,9 @@ def test_there_is_no_table_for_an_unknown_cupy_or_a_frozen_heap(python):
     for obstacle in ("cupy.__version__ = '99.0'", "gc.freeze()"):
         result = python(code=f"{PRELUDE}{obstacle}\nprint(find_stream_table(1, 2))")
         assert result.stdout == "None\n", result.stderr
+
+
+def test_freezing_the_heap_after_install_does_not_hide_the_table(python):
+    code = "import cupy_pools\ncupy_pools.install(report=False)\ngc.freeze()\n"
+    result = python(code=f"{PRELUDE}{code}print(len(find_stream_table(1, 2)))")
+    assert result.stdout == "2\n", result.stderr
