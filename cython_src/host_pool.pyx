@@ -131,7 +131,7 @@ cdef class HostPool(DevicePool):
     cdef int free(self, Block* block) except -1:
         forget(self, block)
         if block.marked or not self.is_routine():
-            return self.free_with_care(block)
+            return self.free_with_care(block, False)
         self.heap.retire(block)
         self.heap.put_back(block)
         return 0

@@ -6,7 +6,7 @@ from libc.stdint cimport UINT32_MAX, uintptr_t
 
 from .blocks cimport sever
 from .nodes cimport FREE, SINGLE, SLACK, SMALL, Block, stock_nodes
-from .segments cimport enrol, forget, is_idle, is_releasable, return_slack
+from .segments cimport enrol, is_idle, is_releasable, return_slack, withdraw_segment
 from .slabs cimport close_empty_slabs
 
 cdef size_t SMALLEST_PAGE = 1 << 21
@@ -151,7 +151,7 @@ cdef bint resize(
         return False
     in_flight = max(size, donor.size)
     heap.calls_in_flight.add(call)
-    memory = forget(heap, donor)
+    memory = withdraw_segment(heap, donor)
     heap.bytes_in_flight += in_flight
     heap.driver_releases += 1
     try:

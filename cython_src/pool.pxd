@@ -43,8 +43,8 @@ cdef class DevicePool:
     cdef Block* note(self, Block* block) except NULL
     cdef int announce(self, Block* block, Lane lane) except -1
     cdef int free(self, Block* block) except -1
-    cdef int free_with_care(self, Block* block) except -1
-    cdef int free_exported(self, Block* block) except -1
+    cdef int free_with_care(self, Block* block, bint is_exported) except -1
+    cdef int put_away(self, Block* block, list users, StreamState stream) except -1
     cdef int disown(self, Block* block) except -1
     cdef size_t number_of(self, StreamState stream) noexcept
     cdef list other_users(self, ThreadState thread, StreamState stream, Block* block)

@@ -226,7 +226,7 @@ cdef class DevicePool:
         cdef bint routine = False
         prefetch_neighbours(block)
         if block.marked and block.address in self.owners:
-            return self.free_exported(block)
+            return self.free_with_care(block, True)
         forget(self, block)
         try:
             routine = routine_lane(self) == block.arena.owner and not block.marked
@@ -235,13 +235,13 @@ cdef class DevicePool:
                 self.heap.retire(block)
                 self.heap.put_back(block)
             else:
-                self.free_with_care(block)
+                self.free_with_care(block, False)
         return 0
 
-    cdef int free_with_care(self, Block* block) except -1:
+    cdef int free_with_care(self, Block* block, bint is_exported) except -1:
         cdef ThreadState thread
         cdef StreamState stream = None
-        cdef list users = None
+        cdef list users = []
         try:
             thread = self.streams.thread()
             stream = self.streams.current(thread, self.stream_device())
@@ -253,33 +253,23 @@ cdef class DevicePool:
             users = [None, *self.holds.graphs.values()]
             raise
         finally:
-            try:
-                for observer in list(self.observers):
-                    observer.dropped(self.device, block.address, self.number_of(stream))
-            finally:
-                if users:
-                    self.holds.park(block, users)
-                else:
-                    self.heap.retire(block)
-                    self.heap.put_back(block)
+            if is_exported:  # the free by its last owner will find them
+                self.marks[block.address] = users
+                self.disown(block)
+            else:
+                self.put_away(block, users, stream)
         return 0
 
-    cdef int free_exported(self, Block* block) except -1:
-        """Note who may be using the block now, for the free by its last owner."""
-        cdef ThreadState thread
-        cdef StreamState stream
-        cdef list users = []
+    cdef int put_away(self, Block* block, list users, StreamState stream) except -1:
         try:
-            thread = self.streams.thread()
-            stream = self.streams.current(thread, self.stream_device())
-            self.meet(stream)
-            users = self.other_users(thread, stream, block)
-        except BaseException:
-            users = [None, *self.holds.graphs.values()]
-            raise
+            for observer in list(self.observers):
+                observer.dropped(self.device, block.address, self.number_of(stream))
         finally:
-            self.marks[block.address] = users
-            self.disown(block)
+            if users:
+                self.holds.park(block, users)
+            else:
+                self.heap.retire(block)
+                self.heap.put_back(block)
         return 0
 
     cdef int disown(self, Block* block) except -1:

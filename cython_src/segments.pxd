@@ -18,7 +18,7 @@ cdef class Segment:
 
 cdef bint grow(Heap heap, Lane lane, size_t size, int tier) except -1
 cdef bint enrol(Heap heap, Lane lane, Segment segment, int tier) except -1
-cdef forget(Heap heap, Segment segment)
+cdef withdraw_segment(Heap heap, Segment segment)
 cdef bint is_releasable(Heap heap, Block* block, Lane only, unsigned int before) noexcept
 cdef bint is_idle(Heap heap, Segment segment, Lane only, unsigned int before) noexcept
 cdef list idle_segments(Heap heap, Lane only, unsigned int before)

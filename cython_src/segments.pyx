@@ -70,7 +70,7 @@ cdef bint enrol(Heap heap, Lane lane, Segment segment, int tier) except -1:
     return True
 
 
-cdef forget(Heap heap, Segment segment):
+cdef withdraw_segment(Heap heap, Segment segment):
     """Take an idle segment off the books, and return its memory."""
     memory = segment.memory
     segment.memory = None
@@ -147,7 +147,7 @@ cdef size_t release(
         if not is_idle(heap, segment, only, before):
             continue
         heap.calls_in_flight.add(call)
-        _memory = forget(heap, segment)
+        _memory = withdraw_segment(heap, segment)
         heap.bytes_in_flight += segment.size
         _memory = None
         heap.bytes_in_flight -= segment.size
