@@ -40,7 +40,7 @@ build/guest/boot:
 lint: $(VENV)/.installed $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	PATH=$(abspath $(BIN)):$$PATH cython-lint $$(find cython_src -name '*.p[xy][dx]')
+	PATH=$(abspath $(BIN)):$$PATH cython-lint $$(find cython_src benchmarks -name '*.p[xy][dx]')
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest cupy_pools._native --mypy-config-file pyproject.toml \
 		--ignore-missing-stub --ignore-disjoint-bases \

@@ -10,7 +10,7 @@ import cupy
 import wilson
 from trials import MIB
 
-from cupy_pools import _ising
+from cupy_pools._demo import ising
 
 Case = Callable[[float], float]
 """Takes the `time.perf_counter` at which to raise TimeoutError."""
@@ -116,7 +116,7 @@ OPERATIONS: dict[str, Case] = {
     "a + a, 1024 elements": add,
 }
 PROGRAMS: dict[str, Case] = {
-    "Ising model, 128 x 128": whole(lambda: _ising.simulate(cupy, 128, 2.0, sweeps=60)),
+    "Ising model, 128 x 128": whole(lambda: ising.simulate(cupy, 128, 2.0, sweeps=60)),
     "lattice solver, 16x8x8x8": whole(
         lambda: wilson.run(cupy, (16, 8, 8, 8), max_iterations=8)
     ),

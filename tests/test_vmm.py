@@ -8,7 +8,7 @@ import random
 import warnings
 
 import pytest
-from job_shapes import SHAPES, live_peak, log_uniform
+from job_shapes import SHAPES, Job, live_peak, log_uniform
 
 import cupy_pools
 from cupy_pools import _vmm
@@ -94,6 +94,20 @@ def test_each_shape_fits_in_three_per_cent_more_than_its_peak(shape):
         events = SHAPES[shape](seed, 16 * GIB)
         room = int(1.03 * live_peak(events))
         assert replay_events(events, room, backing="vmm").failure is None, seed
+
+
+def test_small_survivors_among_temporaries_strand_no_large_page():
+    """Packing all arrays into one range, as PyTorch does, would be faster but fail here."""
+    job, rng, temporaries, kept = Job(), random.Random(0), [], 0.0
+    job.free(job.alloc(4000))
+    for _ in range(60):
+        temporaries.append(job.alloc(rng.uniform(20, 60)))
+        job.alloc(size := rng.uniform(1, 4))
+        kept += size
+    job.free(*temporaries)
+    job.alloc(4096 - kept)
+    events = job.scaled(4 * GIB, 512)
+    assert replay_events(events, int(1.03 * live_peak(events)), backing="vmm").failure is None
 
 
 def strand_a_reserve(gpu, use, backing):

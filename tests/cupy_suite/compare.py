@@ -2,8 +2,8 @@
 
 Needs a GPU, pytest-xdist, and the unpacked source distribution of the CuPy that is installed.
 Compiling kernels takes most of the time, so this uses CuPy's seeded sampling: every test
-function runs, with a fifteenth of its parameters and dtypes. Tests marked slow are left out,
-since some take most of the card. Exits with 1 if a difference is not in known_differences.txt.
+function runs, with a fifteenth of its parameters and dtypes. Tests that are marked slow, or
+need several GPUs, are left out. Exits with 1 if a difference is not in known_differences.txt.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+MARKS = "not slow and not multi_gpu"
 PARTS = [
     "cuda_tests/memory_hooks_tests",
     *(
@@ -47,7 +48,7 @@ def run_suite(source, with_pools, seconds, workers):
             "PYTHONHASHSEED": "0",
             "PYTHONPATH": os.pathsep.join(search_path),
         }
-        command = [sys.executable, "-m", "pytest", "-p", "suite_plugin", "-m", "not slow"]
+        command = [sys.executable, "-m", "pytest", "-p", "suite_plugin", "-m", MARKS]
         command += ["-n", str(workers), "--maxschedchunk", "8", "--tb=short", "-qq"]
         command += ["--no-summary", "--disable-warnings"]
         command += [f"cupy_tests/{part}" for part in PARTS]
@@ -87,9 +88,12 @@ def main():
         for with_pools in (True, False)
     )
     found = differences(ours, theirs)
-    for test, (outcome, _) in ours.items():
-        if outcome == "failed" and not is_known(test):
-            print(f"\n{test}\n{ours[test][1][-1500:]}")
+    for test, (outcome, text) in ours.items():
+        if outcome == "failed" and test in found:
+            print(f"\n{test}\n{text[-1500:]}")
+    alike = [test for test in ours if ours[test][0] == "failed" and test not in found]
+    by_file = collections.Counter(test.partition("::")[0] for test in alike)
+    print(f"\nfailed on both: {dict(by_file)}")
     for name, run in (("with our pools", ours), ("with CuPy's", theirs)):
         print(f"{name}: {dict(collections.Counter(outcome for outcome, _ in run.values()))}")
     for test, (with_ours, with_theirs) in found.items():

@@ -4,10 +4,14 @@ import faulthandler
 import json
 import os
 import random
+import re
 import time
 from pathlib import Path
 
 import pytest
+
+import cupy_pools
+from cupy_pools._pool import living_pools
 
 SETTINGS = json.loads(os.environ["CUPY_SUITE_SETTINGS"])
 SECONDS_A_TEST = 40
@@ -19,13 +23,15 @@ def pytest_configure(config):
     config.stash[UNCAPTURED_STDERR] = os.dup(2)
     random.seed(0)  # CuPy shuffles its combinations of dtypes while it is collected
     if SETTINGS["with_pools"]:
-        import cupy
-
-        import cupy_pools
-
         cupy_pools.install(report=False)
-        # The tests of hooks, DLPack and the pool's own methods make a pool of their own.
-        cupy.cuda.MemoryPool = cupy.cuda.memory.MemoryPool = cupy_pools.MemoryPool
+
+
+@pytest.fixture(autouse=True)
+def our_pool_for_tests_that_make_their_own(request, monkeypatch):
+    # Not throughout: CuPy's compiled modules need the real class when they are imported.
+    if SETTINGS["with_pools"] and re.search("memory|dlpack", request.module.__name__):
+        for module in ("cupy.cuda", "cupy.cuda.memory"):
+            monkeypatch.setattr(f"{module}.MemoryPool", cupy_pools.MemoryPool)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -35,6 +41,11 @@ def pytest_runtest_setup(item):
     # A test that hangs shows where, even without the GIL, and xdist replaces its worker.
     stderr = item.config.stash[UNCAPTURED_STDERR]
     faulthandler.dump_traceback_later(SECONDS_A_TEST, exit=True, file=stderr)
+
+
+def pytest_runtest_teardown():
+    for pool in living_pools():
+        pool.check()
 
 
 def pytest_runtest_logfinish():
@@ -56,8 +67,3 @@ def pytest_runtest_logreport(report):
 def pytest_sessionfinish(session):
     if not hasattr(session.config, "workerinput"):
         Path(SETTINGS["outcomes"]).write_text(json.dumps(outcomes))
-    if SETTINGS["with_pools"]:
-        from cupy_pools._pool import living_pools
-
-        for pool in living_pools():
-            pool.check()
