@@ -18,6 +18,7 @@ cdef int bin_of(size_t size) noexcept
 cdef Block* find(Engine* engine, Search* search) noexcept
 cdef Block* find_overlooked(Engine* engine, Search* search) noexcept
 cdef Block* carve(Engine* engine, Block* block, Search* search, Arena* taker) noexcept
+cdef Block* carve_best(Engine* engine, Search* search, Arena* taker) noexcept
 cdef void give_back(Engine* engine, Block* block) noexcept
 cdef Block* add_segment(
     Engine* engine, Arena* arena, uintptr_t address, size_t size, int tier

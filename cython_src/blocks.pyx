@@ -171,6 +171,11 @@ cdef Block* carve(Engine* engine, Block* block, Search* search, Arena* taker) no
     return block
 
 
+cdef Block* carve_best(Engine* engine, Search* search, Arena* taker) noexcept:
+    cdef Block* block = find(engine, search)
+    return NULL if block == NULL else carve(engine, block, search, taker)
+
+
 cdef inline bint can_merge(Arena* arena, Block* neighbour) noexcept:
     return (
         neighbour != NULL

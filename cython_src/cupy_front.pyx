@@ -5,14 +5,15 @@ cimport cython
 from .front cimport Front, byte_count, current_pool, round_up
 from .pool cimport forget, is_abandoned
 from .segments cimport memory_at
-from .streams cimport has_hooks
+from .streams cimport Streams, has_hooks
 
 
 cdef int drop(DevicePool pool, Block* block, size_t handle_id) except -1:
+    cdef void* streams = <void*>pool.streams
     if is_abandoned(pool):
         forget(pool, block)
         return 0
-    if has_hooks(pool.streams):
+    if has_hooks(<Streams>streams):
         return drop_with_hooks(pool, block, handle_id)
     return pool.free(block)
 
@@ -102,7 +103,8 @@ cdef class CupyFront(Front):
         """
         cdef size_t asked = byte_count(self, size)
         cdef DevicePool pool = current_pool(self)
-        if has_hooks(pool.streams):
+        cdef void* streams = <void*>pool.streams
+        if has_hooks(<Streams>streams):
             return self.malloc_with_hooks(pool, asked)
         return self._handles.make(pool, round_up(asked))
 

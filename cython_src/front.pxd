@@ -1,8 +1,9 @@
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
 
+from .borrowed cimport list_item, list_length
 from .nodes cimport ALIGNMENT
 from .pool cimport DevicePool
-from .streams cimport Streams
+from .streams cimport Streams, current_device
 
 
 cdef class Front:
@@ -15,10 +16,14 @@ cdef class Front:
 
 cdef inline DevicePool current_pool(Front front):
     cdef int device
-    if len(front.ready):
-        device = front.streams.device()
-        if device < len(front.ready) and front.ready[device] is not None:
-            return <DevicePool>front.ready[device]
+    cdef void* pool
+    cdef void* streams = <void*>front.streams
+    if list_length(<void*>front.ready):
+        device = current_device(<Streams>streams)
+        if device < list_length(<void*>front.ready):
+            pool = list_item(<void*>front.ready, device)
+            if pool != <void*>None:
+                return <DevicePool>pool
     return front._current()
 
 

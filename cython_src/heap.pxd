@@ -63,7 +63,5 @@ cdef class Heap:
     cdef Block* lend(self, Block* block) noexcept
     cdef void retire(self, Block* block) noexcept
     cdef void put_back(self, Block* block) noexcept
-    cpdef size_t spent_budget(self) noexcept
-    cpdef size_t unspent_budget(self) noexcept
     cpdef size_t room(self) noexcept
     cdef int share(self, unsigned int before) except -1

@@ -21,7 +21,7 @@ cimport cython
 from libc.stdint cimport SIZE_MAX, UINT32_MAX, uint32_t
 
 from .blocks cimport (
-    Search, carve, find, find_overlooked, give_back, reassign, transfer
+    Search, carve, carve_best, find, find_overlooked, give_back, reassign, transfer
 )
 from .nodes cimport (
     ALIGNMENT,
@@ -71,24 +71,45 @@ cdef inline Search* plan(
     return search
 
 
+cdef inline size_t spent_budget(Heap heap) noexcept:
+    return heap.engine.slack_bytes + heap.engine.tier_bytes[<int>SPLIT]
+
+
+cdef inline size_t unspent_budget(Heap heap) noexcept:
+    return heap.stranding_budget - min(spent_budget(heap), heap.stranding_budget)
+
+
+cdef inline size_t single_ceiling(Heap heap, size_t size) noexcept:
+    return size + max(
+        min(unspent_budget(heap), size // SLACK_DIVISOR), -size & (heap.granule - 1)
+    )
+
+
 cdef inline void set_usual_ceilings(Ceilings* ceilings, Heap heap, size_t size) noexcept:
-    cdef size_t affordable
     ceilings.of[<int>RESERVE] = SIZE_MAX  # which is there to be split
     if size < SMALLEST_LARGE:
         ceilings.of[<int>SMALL] = SIZE_MAX
         ceilings.of[<int>SINGLE] = ceilings.of[<int>SPLIT] = ceilings.to_split = 0
         return
-    affordable = heap.unspent_budget()
     ceilings.of[<int>SMALL] = 0
-    ceilings.of[<int>SINGLE] = size + max(
-        min(affordable, size // SLACK_DIVISOR), -size & (heap.granule - 1)
-    )
+    ceilings.of[<int>SINGLE] = single_ceiling(heap, size)
     ceilings.of[<int>SPLIT] = SIZE_MAX if heap.cuts_any_hole else size * LARGEST_SPLIT_RATIO
-    ceilings.to_split = min(affordable, ceilings.of[<int>SPLIT])
+    ceilings.to_split = min(unspent_budget(heap), ceilings.of[<int>SPLIT])
 
 
 cdef inline size_t mask_for(Heap heap, size_t size) noexcept:
     return heap.page_mask if size > heap.page_mask else 0
+
+
+cdef inline Block* cut_nearby(Heap heap, Lane lane, size_t size) noexcept:
+    """Make only the first search that `cut` would plan, which serves most requests."""
+    cdef Search search = Search(
+        &lane.arena.bins[<int>SMALL], size, SIZE_MAX, mask_for(heap, size), UINT32_MAX, False
+    )
+    if size >= SMALLEST_LARGE:
+        search.bins = &lane.arena.bins[<int>SINGLE]
+        search.ceiling = single_ceiling(heap, size)
+    return carve_best(&heap.engine, &search, &lane.arena)
 
 
 @cython.final
@@ -201,6 +222,8 @@ cdef class Heap:
                     open_slab(&self.engine, block, size)
                     block = take_slot(&self.engine, &lane.arena, size)
         if block == NULL:
+            block = cut_nearby(self, lane, size)
+        if block == NULL:
             set_usual_ceilings(&ceilings, self, size)
             block = self.cut(lane, size, &ceilings)
         return self.lend(block)
@@ -247,11 +270,11 @@ cdef class Heap:
     def reserve_bytes(self):
         return self.engine.tier_bytes[<int>RESERVE]
 
-    cpdef size_t spent_budget(self) noexcept:
-        return self.engine.slack_bytes + self.engine.tier_bytes[<int>SPLIT]
+    def spent_budget(self):
+        return spent_budget(self)
 
-    cpdef size_t unspent_budget(self) noexcept:
-        return self.stranding_budget - min(self.spent_budget(), self.stranding_budget)
+    def unspent_budget(self):
+        return unspent_budget(self)
 
     cpdef size_t room(self) noexcept:
         """Return how much more may be reserved under the limit."""

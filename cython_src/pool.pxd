@@ -2,6 +2,7 @@ from cpython.pylifecycle cimport Py_IsInitialized
 from libc.stdint cimport uintptr_t
 
 from .addresses cimport AddressTable
+from .borrowed cimport list_length
 from .heap cimport Heap, Lane
 from .holds cimport Holds
 from .ledger cimport Ledger
@@ -60,12 +61,13 @@ cdef class DevicePool:
 
 cdef inline bint is_abandoned(DevicePool pool) noexcept:
     """Whether frees do nothing: in a forked child, and once Python is shutting down."""
-    return is_inherited(pool.streams) or not Py_IsInitialized()
+    cdef void* streams = <void*>pool.streams
+    return is_inherited(<Streams>streams) or not Py_IsInitialized()
 
 
 cdef inline bint is_watched(DevicePool pool) noexcept:
     """Whether this call is of interest to an observer, or to the review of idle memory."""
-    return len(pool.observers) or pool.allocations >= pool.next_review
+    return list_length(<void*>pool.observers) or pool.allocations >= pool.next_review
 
 
 cdef inline Block* noted(DevicePool pool, Block* block) except NULL:

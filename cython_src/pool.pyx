@@ -2,10 +2,10 @@
 
 from operator import attrgetter
 
-from cpython.list cimport PyList_GET_ITEM
 from libc.stdint cimport SIZE_MAX, UINT32_MAX
 
 from .addresses cimport table_add, table_free, table_pop
+from .borrowed cimport dict_length, list_item, list_length
 from .holds cimport Fence, Graph
 from .ledger cimport add_raw, remove_raw
 from .paging cimport detach_idle_pages
@@ -27,7 +27,9 @@ cdef inline void prefetch_neighbours(Block* block) noexcept:
 
 cdef inline bint records_own_events(DevicePool pool, StreamState stream) noexcept:
     """Whether an event may be owed that can be recorded only while `stream` is current."""
-    return stream.kind != LEGACY and stream.kind != OWNED and len(pool.holds.open_fences)
+    if stream.kind == LEGACY or stream.kind == OWNED:
+        return False
+    return dict_length(<void*>pool.holds.open_fences) != 0
 
 
 cdef void* ask_for_stream(DevicePool pool) except NULL:
@@ -43,17 +45,20 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
     cdef void* lane
     cdef void* stream
     cdef void* wrapper
+    cdef void* streams = <void*>pool.streams
     if is_watched(pool):
         return NULL
     if pool.streams.recent_thread.id != current_thread_id:
         pool.streams.thread()
     if pool.streams.recent_thread.stream_table is not None:
-        wrapper = PyList_GET_ITEM(pool.streams.recent_thread.stream_table, pool.device)
+        wrapper = list_item(<void*>pool.streams.recent_thread.stream_table, pool.device)
     elif pool.streams.recent_thread.has_allocated:
         wrapper = ask_for_stream(pool)
     else:
         return NULL
-    if pool.heap.recent_lane is None or pool.protect_graphs and len(pool.streams.capturing):
+    if pool.heap.recent_lane is None:
+        return NULL
+    if list_length(<void*>pool.streams.capturing) and pool.protect_graphs:
         return NULL
     stream = <void*>pool.heap.recent_lane.stream
     if (<StreamState>stream).wrapper != wrapper:
@@ -66,7 +71,7 @@ cdef inline void* routine_lane(DevicePool pool) except? NULL:
         or (<StreamState>stream).kind == PER_THREAD
         and (<StreamState>stream).owner != current_thread_id
         or records_own_events(pool, <StreamState>stream)
-        or pool.protect_graphs and is_capturing(pool.streams, <StreamState>stream)
+        or pool.protect_graphs and is_capturing(<Streams>streams, <StreamState>stream)
     ):
         return NULL
     # A simulated driver's answer is Python code, during which anything can happen.

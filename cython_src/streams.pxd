@@ -1,10 +1,11 @@
 cimport cython
 from libc.stdint cimport intptr_t, uint32_t, uint64_t
 
+from .borrowed cimport dict_length
+
 cdef extern from "Python.h":
     # Unlike an operating system's thread id, this one never recurs.
     uint64_t current_thread_id "PyThreadState_Get()->id"
-    Py_ssize_t PyDict_GET_SIZE(object)
 
 
 ctypedef int (*DeviceGetter)(int) except? -1
@@ -105,10 +106,14 @@ cdef inline bint is_inherited(Streams streams) noexcept:
     return streams.forks[0] != streams.forks_at_start and streams.driver is not None
 
 
+cdef inline int current_device(Streams streams) except -1:
+    return 0 if streams.device_count == 1 and not is_inherited(streams) else streams.device()
+
+
 cdef inline int has_hooks(Streams streams) except -1:
     if streams.recent_thread.id != current_thread_id:
         streams.thread()
-    return PyDict_GET_SIZE(streams.recent_thread.hooks) != 0
+    return dict_length(<void*>streams.recent_thread.hooks) != 0
 
 
 cdef inline int is_capturing(Streams streams, StreamState state) except -1:
