@@ -1,7 +1,8 @@
 """The cost of allocating, beside every peer, interleaved in one process. Needs a GPU.
 
-Each round gives each allocator a turn, starting empty. The peers are optional: RMM, PyTorch,
-and Cython with a C compiler for the floor. One that is missing or too slow is shown as such.
+Each turn starts from an empty allocator. For single operations, the peers other than CuPy's
+pool and the floor take part in every fifth round. RMM and PyTorch are optional, as are Cython
+and a C compiler for the floor: a peer that is missing or too slow is shown as such.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from trials import CUPY, OURS, print_table
 
 MISSING, TIMED_OUT, NOT_RUN = "missing", "timed out", "-"
 SECONDS_A_TURN = 5.0
+RIVALS = (OURS, FLOOR, CUPY)
+OTHERS_EVERY = 5  # rounds, for single operations, on which they are several times slower
 
 Result = list[float] | str
 """The time of each round, or why there is none."""
@@ -51,13 +54,16 @@ def find_missing() -> dict[str, str]:
     return missing
 
 
-def compare(case: Case, rounds: int, left_out: dict[str, str]) -> dict[str, Result]:
+def compare(
+    case: Case, rounds: int, left_out: dict[str, str], others_every: int = 1
+) -> dict[str, Result]:
     results: dict[str, Result] = {name: left_out.get(name, []) for name in PEERS}
     names = list(PEERS)
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            if isinstance(times := results[name], list):
+            has_turn = name in RIVALS or turn % others_every == 0
+            if has_turn and isinstance(times := results[name], list):
                 # A thread each: our pool creates its thread's dict of memory hooks, and
                 # CuPy's pool is slower in a thread that has one.
                 with ThreadPoolExecutor(1) as thread:
@@ -96,7 +102,7 @@ def main() -> None:
     gc.freeze()  # or each turn would wait for a collection through PyTorch's objects
     rows = [["", *PEERS, "CuPy / ours", "ours / floor"]]
     for title, case in OPERATIONS.items():
-        rows.append(row(f"{title}, ns", compare(case, rounds, missing), 1e9, 0))
+        rows.append(row(f"{title}, ns", compare(case, rounds, missing, OTHERS_EVERY), 1e9, 0))
         print(*rows[-1], sep=" | ", flush=True)
     for title, case in PROGRAMS.items():
         results = compare(case, rounds, missing | {FLOOR: NOT_RUN})

@@ -19,6 +19,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 MARKS = "not slow and not multi_gpu"
+NAMES = "not (test_callback and legacy)"  # each builds a module against a static cuFFT
 PARTS = [
     "cuda_tests/memory_hooks_tests",
     *(
@@ -50,7 +51,7 @@ def run_suite(source, with_pools, seconds, workers):
         }
         command = [sys.executable, "-m", "pytest", "-p", "suite_plugin", "-m", MARKS]
         command += ["-n", str(workers), "--maxschedchunk", "8", "--tb=short", "-qq"]
-        command += ["--no-summary", "--disable-warnings"]
+        command += ["--no-summary", "--disable-warnings", "-k", NAMES]
         command += [f"cupy_tests/{part}" for part in PARTS]
         # From tests/, or the unbuilt sources would hide the CuPy that is installed.
         done = subprocess.run(command, cwd=source / "tests", env=os.environ | variables)
