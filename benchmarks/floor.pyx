@@ -14,23 +14,10 @@ from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
 from cupy.cuda.memory cimport BaseMemory
 from libc.stdint cimport intptr_t
-
-cdef extern from "Python.h":
-    """
-    #define new_untracked(type) PyObject_GC_New(PyObject, (PyTypeObject *)(type))
-    """
-    object new_untracked(void* cls)
+from pointer_layout cimport PointerLayout, new_untracked
 
 ctypedef int (*DeviceGetter)(int) except? -1
 ctypedef intptr_t (*StreamGetter)(int) except? -1
-
-
-cdef struct PointerLayout:
-    PyObject head
-    void* vtable
-    intptr_t ptr
-    int device_id
-    PyObject* mem
 
 
 cdef void* exported(module, str name) except NULL:

@@ -9,26 +9,11 @@ cimport cython
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from cupy.cuda.memory cimport BaseMemory
-from libc.stdint cimport intptr_t
 
 from .cupy_front cimport HandleFactory, drop, upstream_attribute
 from .nodes cimport Block
+from .pointer_layout cimport PointerLayout, new_untracked
 from .pool cimport DevicePool
-
-cdef extern from "Python.h":
-    """
-    #define new_untracked(type) PyObject_GC_New(PyObject, (PyTypeObject *)(type))
-    """
-    object new_untracked(void* cls)
-
-
-cdef struct PointerLayout:
-    PyObject head
-    void* vtable
-    intptr_t ptr
-    int device_id
-    PyObject* mem
-
 
 cdef object pointer_type = MemoryPointer
 cdef object sample_pointer = MemoryPointer(UnownedMemory(0, 0, None, 0), 0)

@@ -5,12 +5,7 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport intptr_t
 
 from .host_front cimport HostBuffer, HostFront, new_buffer
-
-cdef extern from "Python.h":
-    """
-    #define new_untracked(type) PyObject_GC_New(PyObject, (PyTypeObject *)(type))
-    """
-    object new_untracked(void* cls)
+from .pointer_layout cimport new_untracked
 
 
 # CuPy's private layout, which `cupy_pools._layout` verifies.
