@@ -1,6 +1,5 @@
 """What allocators.py times, on whichever allocator CuPy has. Each case returns seconds."""
 
-import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import cupy
 import wilson
+from job_shapes import log_uniform
 from trials import MIB
 
 from cupy_pools._demo import ising
@@ -20,8 +20,7 @@ LIVE_BLOCKS = 50_000
 
 def log_uniform_sizes(count: int, seed: int) -> list[int]:
     generator = random.Random(seed)
-    low, high = math.log(512), math.log(512 << 10)
-    return [int(math.exp(generator.uniform(low, high))) for _ in range(count)]
+    return [int(log_uniform(generator, 512, 512 << 10)) for _ in range(count)]
 
 
 FIRST_SIZES = log_uniform_sizes(LIVE_BLOCKS, seed=1)

@@ -5,10 +5,11 @@ one of 500 blocks and asks for its size again, which stays within the processor'
 "Anywhere" replaces any live block by one of a new size, so it adds the cache misses.
 """
 
-import math
 import random
 import statistics
 import time
+
+from job_shapes import log_uniform
 
 import cupy_pools
 from cupy_pools._native.audit import bookkeeping_bytes
@@ -30,8 +31,7 @@ class Workload:
 
     def sizes(self, count: int) -> list[int]:
         """From 512 B to 64 KiB, so that slabs and blocks both take part."""
-        low, high = math.log(512), math.log(64 << 10)
-        return [int(math.exp(self.random.uniform(low, high))) for _ in range(count)]
+        return [int(log_uniform(self.random, 512, 64 << 10)) for _ in range(count)]
 
     def anywhere(self, count: int) -> list[tuple[int, int]]:
         victims = self.random.choices(range(len(self.live)), k=count)
