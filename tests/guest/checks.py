@@ -1,4 +1,7 @@
-"""What runs in the guest. Node 0 has 3.25 GiB, node 1 has 512 MiB, and node 2 no memory."""
+"""What runs in the guest. Node 0 has 3.25 GiB, node 1 has 512 MiB, and node 2 no memory.
+
+On some boots the guest's own files land on node 1, so count on no more than half of it.
+"""
 
 import contextlib
 import errno
@@ -48,6 +51,11 @@ def fill_page_cache(nbytes):
     disk = os.open("/dev/nvme0n1", os.O_RDONLY)
     for _ in range(nbytes // MIB):
         os.read(disk, MIB)
+
+
+def free_on_node_1():
+    meminfo = Path("/sys/devices/system/node/node1/meminfo").read_text()
+    return int(re.search(r"MemFree: +(\d+)", meminfo)[1]) << 10
 
 
 def allocate(nbytes, **options):
@@ -154,10 +162,11 @@ def check_a_drivers_pages_follow_the_threads_policy():
 def check_a_full_node_spills_or_raises():
     with raises(OSError, "node 1 has .* available", errno.ENOMEM):
         allocate(600 * MIB, numa_node=1, strict=True)
+    free = free_on_node_1()
     with warns("node 1 has .* available"):
         array, found = allocate(600 * MIB, numa_node=1)
     assert nodes_of(array) == set(found.nodes) == {0, 1}
-    assert found.nodes[1] > 300 * MIB
+    assert found.nodes[1] > free - 48 * MIB  # the kernel keeps some back
 
 
 def check_a_node_that_fills_after_the_first_look():
@@ -169,8 +178,7 @@ def check_a_node_that_fills_after_the_first_look():
 def check_page_cache_gives_way_on_a_node():
     os.sched_setaffinity(0, {1})
     fill_page_cache(500 * MIB)
-    meminfo = Path("/sys/devices/system/node/node1/meminfo").read_text()
-    assert int(re.search(r"MemFree: +(\d+)", meminfo)[1]) << 10 < 100 * MIB
+    assert free_on_node_1() < 100 * MIB
     array, _ = allocate(200 * MIB, numa_node=1, strict=True)
     assert nodes_of(array) == {1}
 
