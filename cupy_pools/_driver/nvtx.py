@@ -10,6 +10,8 @@ import os
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint16, c_uint32, c_void_p
 from typing import Any
 
+from cupy_pools._base.output import warn
+
 _VERSION = 3
 _MEMORY_MODULE, _MEMORY_LAYOUT, _MEMORY_SLOTS = 1, 0x0102, 63
 _REGISTER_HEAP, _REGISTER_REGIONS, _UNREGISTER_REGIONS = 0, 3, 5
@@ -102,7 +104,8 @@ def sanitizer() -> "MemoryCalls | None":
         return None
     try:
         return MemoryCalls(ctypes.CDLL(path))
-    except (OSError, AttributeError):
+    except (OSError, AttributeError) as error:
+        warn(f"compute-sanitizer cannot be told of blocks, so only guards check them: {error}")
         return None
 
 
@@ -173,7 +176,9 @@ class MemoryCalls:
         self._add_heap = _function(slots[_REGISTER_HEAP], c_void_p, c_void_p, c_void_p)
         self._add = _function(slots[_REGISTER_REGIONS], None, c_void_p, c_void_p)
         self._remove = _function(slots[_UNREGISTER_REGIONS], None, c_void_p, c_void_p)
-        self._domain = _function(core[_CREATE_DOMAIN], c_void_p, c_char_p)(b"cupy_pools")
+        self._domain = None  # the default one, for a tool that has no others, as in CUDA 13.0
+        if core[_CREATE_DOMAIN]:
+            self._domain = _function(core[_CREATE_DOMAIN], c_void_p, c_char_p)(b"cupy_pools")
 
     def add_heap(self, address: int, size: int) -> int | None:
         """Forbid a whole segment, and return its handle."""

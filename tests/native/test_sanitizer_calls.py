@@ -55,7 +55,19 @@ def tool(library, monkeypatch, capfd):
     sanitizer.warn_of_hidden_errors.cache_clear()
 
 
-def test_each_block_is_seen_at_its_exact_size_until_it_is_dropped(gpu, tool):
+def test_a_tool_that_refuses_the_calls_gets_a_warning(gpu, tool, monkeypatch, tmp_path):
+    monkeypatch.setenv("NVTX_INJECTION64_PATH", str(tmp_path / "missing.so"))
+    with pytest.warns(RuntimeWarning, match="only guards check them: .*missing.so"):
+        gpu.pool(debug=True).malloc(1000)
+    assert gpu.calls["scan"] > 0
+
+
+@pytest.mark.parametrize("has_domains", [False, True])
+def test_each_block_is_seen_at_its_exact_size_until_it_is_dropped(
+    gpu, tool, monkeypatch, has_domains
+):
+    if has_domains:
+        monkeypatch.setenv("TOOL_HAS_DOMAINS", "1")
     pool = gpu.pool(debug=True)
     blocks = [(pool.malloc(size), size) for size in SIZES for _ in range(3)]
     assert tool.regions() == {block.ptr: size for block, size in blocks}
