@@ -66,7 +66,7 @@ def test_an_array_of_more_than_the_limit(pool):
 @pytest.mark.whole_card
 def test_an_array_of_more_than_the_card_has_free(pool, backing):
     goes_through_kernels_and_get(pool, int(1.2 * LIMIT))  # loads the kernels
-    pool.free_all_blocks()
+    cupy_pools.uninstall()  # or the next pool would take over the limit
     free = 2048 * MIB
     _ballast = cupy.cuda.Memory(cupy.cuda.runtime.memGetInfo()[0] - free)
     goes_through_kernels_and_get(install(backing, overflow="1GiB"), int(1.2 * free))
