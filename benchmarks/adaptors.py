@@ -2,11 +2,14 @@
 
     python benchmarks/adaptors.py
 
-An allocator is chosen once in a process, so each figure has a process of its own. Exits with
-1 if training on the pool gives other losses than on PyTorch's allocator.
+An allocator is chosen once in a process, so each figure has a process of its own. All start
+side by side, and then take turns. Exits with 1 if training on the pool gives other losses than
+on PyTorch's allocator.
 """
 
+import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -18,8 +21,8 @@ import timeit
 from trials import print_table
 
 OWN, OURS, RMM = "its own", "this pool", "RMM's pool"
-ROUNDS = 3
-STEPS = 300
+ROUNDS = 7
+STEPS = 200
 
 
 def start_rmm():
@@ -49,7 +52,8 @@ def seconds_each(call):
 
 def empty_tensor(allocator):
     torch = start_torch(allocator)
-    return {"seconds": seconds_each(lambda: torch.empty(1024, device="cuda"))}
+    while True:
+        yield {"seconds": seconds_each(lambda: torch.empty(1024, device="cuda"))}
 
 
 def numba_memory(allocator):
@@ -65,7 +69,8 @@ def numba_memory(allocator):
         start_rmm()
         cuda.set_memory_manager(RMMNumbaManager)
     context = cuda.current_context()
-    return {"seconds": seconds_each(lambda: context.memalloc(4096))}
+    while True:
+        yield {"seconds": seconds_each(lambda: context.memalloc(4096))}
 
 
 def training_step(allocator):
@@ -79,8 +84,8 @@ def training_step(allocator):
     model = torch.nn.Sequential(*layers).cuda()
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     random, side = cupy.random.default_rng(0), cupy.cuda.Stream(non_blocking=True)
-    losses, ends = [], []
-    for _ in range(STEPS):
+
+    def step():
         with side:
             raw = random.standard_normal((2048, 1024), cupy.float32)
             batch = torch.from_dlpack(cupy.tanh(raw - raw.mean(0)))
@@ -89,37 +94,60 @@ def training_step(allocator):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-        ends.append(time.perf_counter())
-    first = STEPS // 10  # the earlier ones load kernels
-    return {"seconds": (ends[-1] - ends[first]) / (STEPS - 1 - first), "losses": losses}
+        return loss.item()
+
+    while True:
+        start = time.perf_counter()
+        losses = [step() for _ in range(STEPS)]
+        yield {"seconds": (time.perf_counter() - start) / STEPS, "losses": losses}
 
 
 CASES = {case.__name__: case for case in (empty_tensor, numba_memory, training_step)}
 
 
-def in_a_new_process(case, allocator):
+def serve(case, allocator):
+    """Answer with a round that only warms up, and then with one for each line of input."""
+    for result in CASES[case](allocator):
+        print(json.dumps(result), flush=True)
+        if not sys.stdin.readline():
+            return
+
+
+def start_worker(case, allocator):
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUPY_POOLS_REPORT": "0"}
     command = [sys.executable, __file__, case, allocator]
-    return json.loads(subprocess.check_output(command, env=os.environ | variables))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | variables, text=True, **pipes)
+
+
+def take_turn(worker):
+    print(file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
 
 
 def main():
     allocators = [OWN, OURS, *([RMM] if importlib.util.find_spec("rmm") else [])]
-    rows, losses = [["", *allocators]], set()
-    for case in CASES:
-        rounds = [[in_a_new_process(case, one) for one in allocators] for _ in range(ROUNDS)]
-        losses |= {tuple(one["losses"]) for row in rounds for one in row[:2] if "losses" in one}
-        columns = zip(*rounds, strict=True)
-        times = [statistics.median(one["seconds"] for one in column) for column in columns]
-        rows.append([case, *(f"{one * 1e6:.2f} µs, {one / times[0]:.2f}x" for one in times)])
+    rows, same_losses = [["", *allocators]], True
+    with contextlib.ExitStack() as stack:
+        workers = {
+            case: [stack.enter_context(start_worker(case, one)) for one in allocators]
+            for case in CASES
+        }
+        for worker in itertools.chain(*workers.values()):
+            worker.stdout.readline()
+        for case, rivals in workers.items():
+            rounds = [list(map(take_turn, rivals)) for _ in range(ROUNDS)]
+            same_losses &= all(row[0].get("losses") == row[1].get("losses") for row in rounds)
+            columns = zip(*rounds, strict=True)
+            times = [statistics.median(one["seconds"] for one in column) for column in columns]
+            rows.append([case, *(f"{one * 1e6:.2f} µs, {one / times[0]:.2f}x" for one in times)])
     print_table(rows)
-    print("The losses are the same." if len(losses) == 1 else "The losses DIFFER.")
-    return len(losses) != 1
+    print("The losses are the same." if same_losses else "The losses DIFFER.")
+    return not same_losses
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(json.dumps(CASES[sys.argv[1]](sys.argv[2])))
+        serve(*sys.argv[1:])
     else:
         sys.exit(main())
