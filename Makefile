@@ -20,11 +20,14 @@ BUILD_WHEEL := $(BUILDER) -m build --quiet --wheel --no-isolation
 WHEEL := build/wheel
 COMPILED := $(abspath build/compiled)
 SANITIZED := build/sanitized
+RACES := $(abspath build/races)
+TSAN_CC = $(CC) -shared -fPIC -O1 -g -fsanitize=thread -fno-strict-aliasing -Icython_src \
+	-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 AUDITOR := build/auditor
 BARE := $(abspath build/bare)
 
 .PHONY: demo test test-cupy13 test-packages test-packages-cupy13 test-installs test-arm \
-	wheel wheels guest-kernel lint stubtest sanitize benchmark clean
+	wheel wheels guest-kernel lint stubtest sanitize sanitize-threads benchmark clean
 
 # CuPy compiles kernels at run time, so beside a driver it needs CUDA's libraries.
 HAS_DRIVER := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -95,13 +98,23 @@ sanitize: $(SANITIZED)/.installed $(VENV)/.installed test-packages
 	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0:allocator_may_return_null=1:malloc_context_size=2 \
 	$(PYTEST) $(if $(HAS_DRIVER),-n 0) --capture=sys -m "not no_engine" $(TESTS)
 
+# Only the copier's threads work without the GIL. Some kernels' random addresses upset the tool.
+sanitize-threads: $(VENV)/.installed
+	mkdir -p $(RACES)/cupy_pools/_native/transfers && touch $(RACES)/cupy_pools/__init__.py
+	for name in copy_threads staged_copy; do $(TSAN_CC) $(COMPILED)/transfers_$$name.c \
+		-o $(RACES)/cupy_pools/_native/transfers/$$name.so || exit; done
+	$(TSAN_CC) tests/transfers/threaded_link.c -o $(RACES)/threaded_link.so
+	$$(setarch -R true && echo setarch -R) env PYTHONPATH=$(RACES) TSAN_OPTIONS=halt_on_error=1 \
+		LD_PRELOAD=$$($(CC) -print-file-name=libtsan.so) \
+		$(BIN)/python tests/transfers/races.py $(RACES)/threaded_link.so
+
 benchmark: $(VENV)/.installed $(CUPY)
 	$(BIN)/python benchmarks/engine.py
 	$(BIN)/python benchmarks/sites.py
 	$(BIN)/python benchmarks/start.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/host_memory.py
-	$(if $(HAS_DRIVER),for name in allocators fit arena lattice; do \
+	$(if $(HAS_DRIVER),for name in allocators transfers fit arena lattice; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done)
 
 clean:

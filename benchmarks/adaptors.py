@@ -140,7 +140,9 @@ def main():
             same_losses &= all(row[0].get("losses") == row[1].get("losses") for row in rounds)
             columns = zip(*rounds, strict=True)
             times = [statistics.median(one["seconds"] for one in column) for column in columns]
-            rows.append([case, *(f"{one * 1e6:.2f} µs, {one / times[0]:.2f}x" for one in times)])
+            rows.append(
+                [case, *(f"{one * 1e6:.2f} µs, {one / times[0]:.2f}x" for one in times)]
+            )
     print_table(rows)
     print("The losses are the same." if same_losses else "The losses DIFFER.")
     return not same_losses

@@ -14,6 +14,7 @@ OUR_OPTIONS: dict[str, dict[str, Any]] = {
     "vmm": {"backing": "vmm"},
     "overflow": {"overflow": "50%"},
     "debug": {"debug": True},
+    "unstaged": {},  # installed with transfers=False
 }
 OUR_POOLS, RIVALS = tuple(OUR_OPTIONS), ("async", "cupy")
 WRONG = "wrong result"

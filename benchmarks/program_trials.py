@@ -46,7 +46,8 @@ def as_default_pool(name: str) -> Iterator[Any]:
     """Make a fresh pool the one that CuPy allocates from, and that libraries flush."""
     if name in OUR_POOLS:
         pool = cupy_pools.MemoryPool(**OUR_OPTIONS[name])
-        with cupy_pools.install(device=pool, pinned=False, report=False):
+        pinned = cupy_pools.PinnedMemoryPool(debug=name == "debug")
+        with cupy_pools.install(pool, pinned, report=False, transfers=name != "unstaged"):
             yield pool
         return
     previous = cupy.get_default_memory_pool()

@@ -5,9 +5,11 @@ from typing import Any, Literal, TextIO
 
 from cupy_pools._base.optional_packages import import_cupy
 from cupy_pools._base.options import (
+    environment_allows_transfers,
     explains_keywords,
     options_from_environment,
     options_of_both_pools,
+    require_switch,
 )
 from cupy_pools._base.output import Destination, PathLike, choose_destination
 from cupy_pools._pools.device import MemoryPool
@@ -23,6 +25,7 @@ from cupy_pools._reports.final import deliver_final
 from cupy_pools._reports.report import current_report
 from cupy_pools._system.ending import at_end
 from cupy_pools._traces.trace import follow_installation, start_requested_trace
+from cupy_pools._transfers.hooks import stage_through
 
 _installations: "list[Installation]" = []
 _followers: list[Callable[[MemoryPool], None]] = []
@@ -41,11 +44,13 @@ class Installation:
         device: MemoryPool | None,
         pinned: PinnedMemoryPool | None,
         destination: Destination,
+        transfers: bool = False,
     ) -> None:
         cupy = import_cupy()
         self.device = device
         self.pinned = pinned
         self._destination = destination
+        self._allows_transfers = transfers
         self._old_allocator = cupy.cuda.get_allocator()
         self._old_pool = cupy.get_default_memory_pool()
         self._old_pinned_pool = cupy.get_default_pinned_memory_pool()
@@ -110,6 +115,8 @@ def _use_pinned_pool(pool: Any) -> None:
 
 def _hand_over() -> None:
     follow_installation()
+    last = _installations[-1] if _installations else None
+    stage_through(last.pinned if last is not None and last._allows_transfers else None)
     device, pinned = installed_pool(), installed_pinned_pool()
     if device is not None:
         device._succeed([entry._old_pool for entry in _installations])
@@ -126,6 +133,7 @@ def install(
     pinned: PinnedMemoryPool | Literal[False] | None = None,
     *,
     report: bool | PathLike = True,
+    transfers: bool = True,
 ) -> Installation:
     """Make CuPy allocate from our pools. Makes no CUDA call.
 
@@ -136,6 +144,8 @@ def install(
         report: Where the report goes at exit: False for nowhere, "stdout", "stderr", or a
             path (JSON if it ends in .json). True follows `CUPY_POOLS_REPORT`, by default
             standard error.
+        transfers: Whether large copies to and from NumPy are staged through the pinned pool
+            by several threads. True follows `CUPY_POOLS_TRANSFERS` and an earlier `install`.
     """
     if not (device is None or device is False or isinstance(device, MemoryPool)):
         raise TypeError(f"device={device!r} is not a cupy_pools.MemoryPool, None or False")
@@ -143,17 +153,21 @@ def install(
         raise TypeError(
             f"pinned={pinned!r} is not a cupy_pools.PinnedMemoryPool, None or False"
         )
+    require_switch(transfers, "transfers")
     options = options_from_environment()
     destination = choose_destination(report)
     start_requested_trace()
     import_cupy()  # under `cupy-pools run` this installs a pool, which is then kept
     if report is True and _installations:
         destination = _installations[-1]._destination  # a library's install() undoes no choice
+    if _installations:
+        transfers = transfers and _installations[-1]._allows_transfers
+    transfers = transfers and environment_allows_transfers()
     if device is None:
         device = installed_pool() or MemoryPool(**options)
     if pinned is None:
         pinned = installed_pinned_pool() or PinnedMemoryPool(**options_of_both_pools(options))
-    return Installation(device or None, pinned or None, destination)
+    return Installation(device or None, pinned or None, destination, transfers)
 
 
 def follow_device_pool(use: Callable[[MemoryPool], None]) -> None:

@@ -18,6 +18,17 @@ _LAUNCHER_VARIABLES = {
     "JSM_NAMESPACE_RANK": "JSM_NAMESPACE_SIZE",  # LSF's jsrun
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
+# Slurm's is a list such as 4(x2),3, which begins with the largest.
+_RANKS_ON_NODE_VARIABLES = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "PALS_LOCAL_SIZE",
+    "PMI_LOCAL_SIZE",
+    "JSM_NAMESPACE_LOCAL_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
 
 
 class Launch:
@@ -61,6 +72,13 @@ _at_import = _read()
 def launch() -> Launch | None:
     """Return None outside a launcher."""
     return _at_import or _read()
+
+
+def ranks_on_node() -> int:
+    """Return 1 where no launcher tells."""
+    texts = (os.environ.get(variable, "") for variable in _RANKS_ON_NODE_VARIABLES)
+    counts = (_number(text.partition("(")[0].partition(",")[0]) for text in texts)
+    return next(filter(None, counts), 1) if launch() else 1
 
 
 def is_later_rank() -> bool:

@@ -13,6 +13,7 @@ from cupy_pools._base.variables import (
     REPORT_VARIABLE,
     SWITCHES,
     TRACE_VARIABLE,
+    TRANSFERS_VARIABLE,
     as_switch,
     variable_for,
 )
@@ -128,9 +129,16 @@ def cupys_limit() -> Size:
     return parse_size(text, "CUPY_GPU_MEMORY_LIMIT") if text.strip() else Size()
 
 
+def environment_allows_transfers() -> bool:
+    text = os.environ.get(TRANSFERS_VARIABLE, "")
+    return not text.strip() or parse_switch(text, TRANSFERS_VARIABLE)
+
+
 def options_from_environment() -> dict[str, Any]:
     """Return `MemoryPool`'s keywords. An empty variable counts as unset."""
     known = [*map(variable_for, POOL_OPTIONS), REPORT_VARIABLE, TRACE_VARIABLE]
+    known.append(TRANSFERS_VARIABLE)
+    environment_allows_transfers()
     for variable, text in os.environ.items():
         if variable.upper().startswith(PREFIX) and variable not in known:
             raise ValueError(explain_unknown("variable", variable, text, known))

@@ -3,6 +3,7 @@
 PREFIX = "CUPY_POOLS_"
 REPORT_VARIABLE = PREFIX + "REPORT"
 TRACE_VARIABLE = PREFIX + "TRACE"
+TRANSFERS_VARIABLE = PREFIX + "TRANSFERS"
 
 # `cupy-pools run` leaves these for its hook. Only the last is not passed on to workers.
 PYTHON_VARIABLE = "_CUPY_POOLS_PYTHON"

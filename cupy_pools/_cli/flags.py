@@ -3,7 +3,13 @@
 import os
 
 from cupy_pools._base.output import choose_destination
-from cupy_pools._base.variables import PREFIX, REPORT_VARIABLE, TRACE_VARIABLE, variable_for
+from cupy_pools._base.variables import (
+    PREFIX,
+    REPORT_VARIABLE,
+    TRACE_VARIABLE,
+    TRANSFERS_VARIABLE,
+    variable_for,
+)
 
 
 class Flag:
@@ -43,6 +49,7 @@ JOB_FLAGS = {
     "--no-report": Flag("report", "write no report", const="0"),
     "--sites": Flag("sites", "show which lines held the memory at the peak", const="1"),
     "--debug": Flag("debug", "find overruns and writes to dropped arrays", const="1"),
+    "--no-transfers": Flag("transfers", "leave copies to and from NumPy to CuPy", const="0"),
     "--trace": Flag("trace", "record every allocation, for replay (gzipped for .gz)", "FILE"),
 }
 RUN_FLAGS = {
@@ -68,8 +75,10 @@ def pool_options(given: dict[str, str]) -> dict[str, str | bool]:
 def export_options(given: dict[str, str]) -> None:
     """Turn flags into variables, so that the program's own install() sees them too."""
     variables = {name for name in os.environ if name.upper().startswith(PREFIX)}
+    if "transfers" in given:
+        os.environ[TRANSFERS_VARIABLE] = given["transfers"]
     has_pool_options = (
-        given.keys() - {"report", "trace", "numba", "torch"}
+        given.keys() - {"report", "trace", "transfers", "numba", "torch"}
         or variables - {REPORT_VARIABLE, TRACE_VARIABLE}
         or "CUPY_GPU_MEMORY_LIMIT" in os.environ
     )

@@ -4,7 +4,7 @@ from cupy.cuda import runtime
 
 from cupy_pools._driver.interface import Captures, Ipc, VirtualMemory
 from cupy_pools._driver.runtime import RuntimeDriver, RuntimeIpc, c_functions
-from cupy_pools._native.driver import libcuda, libcuda_vmm
+from cupy_pools._native.driver import libcuda, libcuda_copies, libcuda_vmm
 
 
 class _Captures:
@@ -30,6 +30,7 @@ class CudaDriver(RuntimeDriver):
     def __init__(self) -> None:
         super().__init__()
         libcuda.load()
+        self.copies = libcuda_copies.CudaCopies()
 
     def _find_entry_points(self) -> dict[str, object]:
         is_capturing = c_functions(libcuda).get("stream_is_capturing")

@@ -97,6 +97,22 @@ class Ipc(Protocol):
         """Does not wait for the work that uses the mapping."""
 
 
+class Copies(Protocol):
+    """Without this part of a driver, transfers are left to CuPy."""
+
+    @property
+    def functions(self) -> Sequence[int]:
+        """The addresses of C functions like CUDA's. They copy to the device and to the host,
+        and create, record, query, wait for and destroy an event."""
+
+    def is_pageable(self, address: int) -> bool: ...
+    def is_on_device(self, address: int) -> bool:
+        """Managed memory is neither."""
+
+    def may_copy(self, stream: int) -> bool:
+        """Whether a copy on this stream would stay out of every capture."""
+
+
 class Reporter(Protocol):
     def report(self, address: int, /) -> None: ...
 
@@ -130,6 +146,7 @@ class Driver(Protocol):
     streams: Streams
     captures: Captures | None
     ipc: Ipc | None
+    copies: Copies | None
     stream_type: type
     """Objects of this type own their stream, unless they wrap a foreign one."""
     null: Any

@@ -11,6 +11,7 @@ from cupy_pools._driver.contexts import on_device
 from cupy_pools._driver.current_streams import find_stream_table
 from cupy_pools._driver.interface import (
     Captures,
+    Copies,
     Event,
     Ipc,
     Memory,
@@ -47,6 +48,7 @@ class RuntimeDriver:
     granularity = 2 << 20
     captures: Captures | None = None
     ipc: Ipc | None = None
+    copies: Copies | None = None
     clock = staticmethod(time.perf_counter)
     device_count = staticmethod(runtime.getDeviceCount)
     current_device = staticmethod(runtime.getDevice)
@@ -129,11 +131,10 @@ class RuntimeDriver:
         return bool(runtime.streamQuery(stream) == 0)
 
     def record_event(self, device: int, stream: int) -> Event:
+        if self.current_device() == device:  # as it mostly is, and `with` is slow
+            return _record_here(stream)
         with on_device(self, device):
-            event = cupy.cuda.Event(disable_timing=True)
-            runtime.eventRecord(event.ptr, stream)
-        recorded: Event = event
-        return recorded
+            return _record_here(stream)
 
     def record_legacy_event(self, device: int) -> Event:
         # An event on the legacy stream destroys a blocking stream's capture, and makes
@@ -163,6 +164,13 @@ def only_driver(kind: type[RuntimeDriver]) -> RuntimeDriver:
 
 def c_functions(module: object) -> dict[str, object]:
     return getattr(module, "__pyx_capi__", {})
+
+
+def _record_here(stream: int) -> Event:
+    event = cupy.cuda.Event(disable_timing=True)
+    runtime.eventRecord(event.ptr, stream)
+    recorded: Event = event
+    return recorded
 
 
 def _attribute(attribute: int, device: int) -> int:

@@ -107,6 +107,11 @@ class Pages(PageOptions):
         if self._named_node in topology.usable_nodes():
             self._check_nodes(mapping.ptr, mapping.size, [self._named_node], may_move=True)
 
+    def mark_disposable(self, mapping: syscalls.Mapping) -> None:
+        """Let Linux take each page back if it runs short, until that page is next written."""
+        with contextlib.suppress(OSError):  # they may be locked
+            syscalls.madvise(mapping.ptr, mapping.size, syscalls.MADV_FREE)
+
     def _choose_nodes(self, gpu_node: int | None) -> list[int]:
         if self._node == "interleave":
             return topology.host_nodes()

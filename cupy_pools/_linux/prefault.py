@@ -2,14 +2,13 @@
 
 import contextlib
 import errno
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cupy_pools._base.sizes import MIB
-from cupy_pools._linux import topology
+from cupy_pools._linux import processors, topology
 from cupy_pools._linux.placement import page_nodes, placement_of
 from cupy_pools._native.system import syscalls
 
@@ -78,13 +77,6 @@ def _elsewhere(pages: NDArray[np.uintp], node: int) -> NDArray[np.uintp]:
     return np.compress((found >= 0) & (found != node), pages)
 
 
-@contextlib.contextmanager
-def running_on(nodes: list[int]) -> Iterator[None]:
+def running_on(nodes: list[int]) -> contextlib.AbstractContextManager[None]:
     """Keep this thread on a node: with no policy, pages land where they are first touched."""
-    with contextlib.ExitStack() as undo:
-        if len(nodes) == 1:
-            with contextlib.suppress(OSError):
-                previous = os.sched_getaffinity(0)
-                os.sched_setaffinity(0, previous.intersection(topology.node_cpus(nodes[0])))
-                undo.callback(os.sched_setaffinity, 0, previous)
-        yield
+    return processors.running_on(processors.of_node(nodes[0]) if len(nodes) == 1 else ())

@@ -195,17 +195,16 @@ class _Cgroup(NamedTuple):
         return max(min(room, limit, at_most), 0)
 
 
-@functools.lru_cache(maxsize=1)
-def _find_cgroups(membership: str) -> list[_Cgroup]:
-    """Return this process's memory cgroup and its visible ancestors, of either version."""
-    version_1 = re.search(r"^\d+:(?:\w+,)*memory(?:,\w+)*:(.*)", membership, re.MULTILINE)
+def cgroup_folders(controller: str) -> tuple[bool, list[str]]:
+    """Return whether it is of version 1, and our group with its visible ancestors."""
+    membership = read(f"{PROC}/self/cgroup", short=True)
+    version_1 = re.search(
+        rf"^\d+:(?:\w+,)*{controller}(?:,\w+)*:(.*)", membership, re.MULTILINE
+    )
     member = version_1 or re.search(r"^0::(.*)", membership, re.MULTILINE)
     if member is None:
-        return []
-    kind = r"cgroup \S+ \S*\bmemory\b" if version_1 else "cgroup2 "
-    # Above `high` nothing is killed, but a job that has pinned its pages is slowed to a crawl.
-    limits = ["limit_in_bytes"] if version_1 else ["max", "high"]
-    usage = "usage_in_bytes" if version_1 else "current"
+        return False, []
+    kind = rf"cgroup \S+ \S*\b{controller}\b" if version_1 else "cgroup2 "
     mounts = read(f"{PROC}/self/mountinfo")
     folders: list[str] = []
     for mount in re.findall(rf"^\S+ \S+ \S+ (\S+) (\S+) .*- {kind}", mounts, re.MULTILINE):
@@ -215,6 +214,16 @@ def _find_cgroups(membership: str) -> list[_Cgroup]:
             steps = []
         found = ["/".join([top, *steps[:depth]]) for depth in range(len(steps) + 1)]
         folders = max(folders, found, key=len)
+    return version_1 is not None, folders
+
+
+@functools.lru_cache(maxsize=1)
+def _find_cgroups(membership: str) -> list[_Cgroup]:
+    """`membership` is the cache's key, since a process can be moved."""
+    version_1, folders = cgroup_folders("memory")
+    # Above `high` nothing is killed, but a job that has pinned its pages is slowed to a crawl.
+    limits = ["limit_in_bytes"] if version_1 else ["max", "high"]
+    usage = "usage_in_bytes" if version_1 else "current"
     return [
         _Cgroup(
             [f"{folder}/memory.{name}" for name in limits],

@@ -16,7 +16,7 @@ from cupy_pools._base.optional_packages import import_cupy
 from cupy_pools._base.output import warn
 from cupy_pools._base.sizes import Size, SizeLike
 from cupy_pools._driver.contexts import on_used_device
-from cupy_pools._driver.pinning import PORTABLE
+from cupy_pools._driver.pinning import MAPPED, PORTABLE
 from cupy_pools._native.adaptors.cupy_pinned import PinnedAllocator
 from cupy_pools._native.core.device import DeviceCore
 from cupy_pools._native.driver.errors import CUDA_NOT_INITIALIZED
@@ -26,9 +26,10 @@ from cupy_pools._pools.device import StandIn
 from cupy_pools._pools.errors import out_of_pinned_memory
 from cupy_pools._pools.host import HostPoolBase
 from cupy_pools._pools.kept_options import keeps_options
+from cupy_pools._pools.traffic import Traffic
 from cupy_pools._portable.page_options import HugePages, NumaNode
 from cupy_pools._system import register_at_fork
-from cupy_pools._system.memory import Pages
+from cupy_pools._system.memory import Pages, topology
 
 _FLAGS = {
     "cudaHostRegister": {"portable": 1, "mapped": 2, "read-only": 8},
@@ -104,8 +105,13 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedAllocator):
 
         self._point_with(cupy.cuda.PinnedMemoryPointer, pinned_layout_matches())
         self._drop_finished_uploads = _dropper_of_finished_uploads(cupy)
+        self._traffic = Traffic()
         pages = Pages(numa_node, huge_pages, strict)
         super().__init__(limit, reserve, growth, max_idle, sites, debug, pages)
+
+    def _suits_staging(self) -> bool:
+        """Other memory may be read-only or slow to read, and debug mode would fill it all."""
+        return not (self._allocator or self._flags & ~(PORTABLE | MAPPED) or self._debug)
 
     def _connect(self) -> Streams:
         try:
@@ -154,6 +160,8 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedAllocator):
         return pool
 
     def _release(self, keep: Size, stream: Any = None) -> int:
+        if self._traffic.results is not None:
+            self._traffic.results.release(keep.resolve(topology.total_memory))
         pool = self._in_use(poll=False)
         with on_used_device(None if pool is None else pool.streams.driver):
             return super()._release(keep, stream)

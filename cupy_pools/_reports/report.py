@@ -21,10 +21,12 @@ from cupy_pools._pools.memory_by_site import (
     from_rows,
     overflowed_from,
 )
+from cupy_pools._pools.pinned import PinnedMemoryPool
 from cupy_pools._pools.pinned_allocator import replacement_of
 from cupy_pools._pools.stats import Stats, format_hit_rate, format_overflow, format_pages
 from cupy_pools._portable.placement import Placement
 from cupy_pools._reports.delivery import FORMAT, NO_ALLOCATIONS, VERSION
+from cupy_pools._reports.transfers import TransferTotals
 
 _MOST_PHASES = 20
 
@@ -129,7 +131,6 @@ class Section:
     def as_lines(self, worker: int | None = None) -> list[str]:
         place = f"GPU {self.stats.device}" if self.kind == "device" else self.kind
         aside = "" if self.installed or self.kind == "host" else ", not the installed pool"
-        whose = "" if worker is None else f" of worker {worker}"
         rows = _rows(self.stats)
         rows += _labelled("backing", self.backing.describe() if self.backing else ())
         rows += _labelled("gave way", list(map(str, self.gave_way)))
@@ -145,10 +146,7 @@ class Section:
             )
         rows += _labelled("phases", describe_phases(self.phases))
         rows += _labelled("at the peak", describe(self.sites or ()))
-        return [
-            f"cupy_pools report: {place} memory{whose}{aside}",
-            *(f"  {label:<14}{text}" for label, text in rows),
-        ]
+        return _titled(f"{place} memory", worker, aside, rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +155,7 @@ class Report:
     replaced_by: str | None
     pinned_replaced_by: str | None
     worker: int | None = None  # the process id, unless this is the program itself
+    transfers: TransferTotals | None = None
 
     @classmethod
     def gather(
@@ -172,7 +171,10 @@ class Report:
             for device in sorted(pool._used_pools())
         ]
         used = [section for section in sections if section.stats.allocations]
-        return cls(used, replaced_by, pinned_replaced_by)
+        traffic = [
+            pool._traffic for pool in living_pools() if isinstance(pool, PinnedMemoryPool)
+        ]
+        return cls(used, replaced_by, pinned_replaced_by, transfers=TransferTotals.of(traffic))
 
     def write(self, file: TextIO | PathLike | None) -> None:
         write_document(file, self.as_json, self.as_text)
@@ -185,12 +187,16 @@ class Report:
             "pinned_allocator_replaced_by": self.pinned_replaced_by,
             "pools": [section.as_dict() for section in self.sections],
         }
+        if self.transfers is not None:
+            document["transfers"] = self.transfers.as_dict()
         return json.dumps(document, indent=2) + "\n"
 
     def as_text(self) -> str:
         lines = [line for section in self.sections for line in section.as_lines(self.worker)]
         if not self.sections:
             lines.append(NO_ALLOCATIONS)
+        if self.transfers is not None:
+            lines += _titled("large transfers", self.worker, "", self.transfers.rows())
         replaced = {"allocator": self.replaced_by, "pinned allocator": self.pinned_replaced_by}
         lines += [
             f"  CuPy's {kind} was replaced by {name} after install(); "
@@ -210,6 +216,16 @@ def current_report() -> Report:
             replaced_by = name_of(allocator)
     pinned_replaced_by = None if pinned is None else replacement_of(pinned)
     return Report.gather((pool, pinned), replaced_by, pinned_replaced_by)
+
+
+def _titled(
+    title: str, worker: int | None, aside: str, rows: list[tuple[str, str]]
+) -> list[str]:
+    whose = "" if worker is None else f" of worker {worker}"
+    return [
+        f"cupy_pools report: {title}{whose}{aside}",
+        *(f"  {label:<14}{text}" for label, text in rows),
+    ]
 
 
 def _labelled(label: str, lines: Sequence[str]) -> list[tuple[str, str]]:

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from cupy_pools._driver.interface import Captures, Ipc, MemoryLocation
+from cupy_pools._driver.interface import Captures, Copies, Ipc, MemoryLocation
 from cupy_pools._native.driver.stream_hooks import watch_streams
 from cupy_pools._native.driver.streams import Streams
 from cupy_pools._native.system.syscalls import Mapping
 from cupy_pools._simulator import streams as objects
 from cupy_pools._simulator.contents import Contents, SimulatedScanner
+from cupy_pools._simulator.copies import SimulatedCopies
 from cupy_pools._simulator.happens_before import (
     Array,
     Timeline,
@@ -69,6 +70,7 @@ class SimulatedGpu(Sharing):
         self.location = MemoryLocation()
         self.page_cache = 0
         self.contents = Contents(self)
+        self.copies: Copies | None = SimulatedCopies(self, self.contents, self.registered)
         self._host_allocations: dict[int, Mapping] = {}
         self.has_virtual_memory = True
         self._virtual_memories: dict[int, SimulatedVirtualMemory] = {}

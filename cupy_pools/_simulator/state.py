@@ -14,7 +14,7 @@ LEGACY_HANDLE, EXPLICIT_LEGACY_HANDLE, PER_THREAD_HANDLE = range(3)
 
 # What a capture in global or thread-local mode forbids, unless the thread is relaxed.
 _UNSAFE_CALLS = {
-    *("malloc", "free", "barrier", "event_done", "stream_is_idle"),
+    *("malloc", "free", "barrier", "event_done", "await_event", "stream_is_idle"),
     *(
         "reserve_addresses",
         "free_addresses",
@@ -55,6 +55,7 @@ class GpuState:
         calls: How often each driver call has been made.
         on_call: Runs before each driver call. It may raise, or use the pool.
         on_destroy: Runs as an event or stream dies, when CuPy lets other threads run.
+        on_completion: Runs when the host learns that some work is complete.
     """
 
     default_stream: Any
@@ -71,6 +72,7 @@ class GpuState:
         self.calls: collections.Counter[str] = collections.Counter()
         self.on_call: Callable[[str], object] = lambda name: None
         self.on_destroy: Callable[[], object] = lambda: None
+        self.on_completion: Callable[[], object] = lambda: None
         self.checker = OrderChecker(self.violations)
         self.thread = _ThreadState()
         self.completed: Clock = {}
@@ -142,6 +144,7 @@ class GpuState:
         done = covers(self.completed, clock)
         if done:
             merge(self._known_to_host, clock)
+            self.on_completion()
         return done
 
     def finish_device(self, device: int) -> None:

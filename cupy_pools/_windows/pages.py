@@ -53,6 +53,9 @@ class Pages(PageOptions):
             else 1
         )
 
+    def mark_disposable(self, mapping: Mapping) -> None:
+        """Windows would go on charging for them, so nothing is gained."""
+
     def map(self, nbytes: int, *, gpu_node: int | None, populate: bool) -> Mapping | None:
         """Return new private memory, or None if memory has run out."""
         if nbytes > LARGEST_SIZE:

@@ -4,6 +4,7 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport intptr_t
 
+from ..core.host cimport HostCore
 from .host_buffers cimport HostAllocator, HostBuffer, new_buffer
 from .pointer_layout cimport new_untracked
 
@@ -32,6 +33,13 @@ cdef class PinnedAllocator(HostAllocator):
         sample = pointer_type(HostBuffer.__new__(HostBuffer), 0)
         self.pointer_type = pointer_type
         self.vtable = (<PointerLayout*><void*>sample).vtable if layout_matches else NULL
+
+    def _malloc_staging(self, size_t size):
+        cdef HostBuffer buffer = HostBuffer.__new__(HostBuffer)
+        buffer.pool = self._current()
+        buffer.block = (<HostCore>buffer.pool).allocate_staging(size)
+        buffer.ptr, buffer.size = buffer.block.address, size
+        return buffer
 
     def malloc(self, size):
         """malloc(size) -> cupy.cuda.PinnedMemoryPointer

@@ -10,7 +10,7 @@ import threading
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport SIZE_MAX, uint8_t, uintptr_t
+from libc.stdint cimport SIZE_MAX, uintptr_t
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memset, strcpy
 
@@ -24,29 +24,11 @@ from ..driver.errors import is_out_of_memory
 from ..driver.streams cimport is_inherited
 from ..heap.heap cimport Heap
 from ..support.deferred_errors cimport Pending, defer_error, reinstate, set_aside
+from ..support.numpy_api cimport (
+    PyDataMem_Handler, PyDataMem_SetHandler, PyDataMemAllocator, _import_array
+)
 from ..system.lazy_pages cimport zero_pages
 from .pool_base cimport PoolBase
-
-cdef extern from *:
-    """
-    #define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
-    #define NPY_TARGET_VERSION NPY_1_22_API_VERSION
-    #include <numpy/arrayobject.h>
-    """
-    ctypedef struct PyDataMemAllocator:
-        void* ctx
-        void* (*malloc)(void*, size_t) noexcept nogil
-        void* (*calloc)(void*, size_t, size_t) noexcept nogil
-        void* (*realloc)(void*, void*, size_t) noexcept nogil
-        void (*free)(void*, void*, size_t) noexcept nogil
-
-    ctypedef struct PyDataMem_Handler:
-        char name[127]
-        uint8_t version
-        PyDataMemAllocator allocator
-
-    object PyDataMem_SetHandler(PyObject* handler)
-    int _import_array() except -1
 
 _import_array()
 

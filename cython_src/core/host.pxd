@@ -23,6 +23,8 @@ cdef class HostCore(DeviceCore):
     cdef Lane open_lane(self, list lanes, int size_class)
     cdef inline int class_of(self, size_t size) noexcept
     cdef inline Lane lane_for(self, size_t size, bint thorough)
+    cdef inline Lane lane_of_class(self, int size_class, bint thorough)
+    cdef Block* allocate_staging(self, size_t size) except NULL
     cdef inline bint is_routine(self) noexcept
     cdef int free_after_stream(self, Block* block) except -1
     cdef bint is_active(self, int device) except -1

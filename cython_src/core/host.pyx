@@ -4,7 +4,8 @@ Note [Pinned classes]
 Nothing keeps the host side of a copy alive, and the copy may be on any stream of any
 device. Such programs work on CuPy's pool as long as they ask for nothing more of the
 same power-of-two size. So each such class has a lane, and memory leaves it as device
-memory leaves a stream: across a barrier.
+memory leaves a stream: across a barrier. The staging of transfers has a lane too, since
+CuPy would not have asked for it.
 """
 
 import mmap
@@ -24,6 +25,7 @@ cdef extern from "compiler.h":
 
 cdef enum:
     SHARED = 0  # a node's first lane; no size is of this class
+    STAGING = 1  # nor of this
     CLASSES = 65
 
 
@@ -65,7 +67,9 @@ cdef class HostCore(DeviceCore):
         return 64 - leading_zeros(size - 1) if self.is_pinned else SHARED
 
     cdef inline Lane lane_for(self, size_t size, bint thorough):
-        cdef int size_class = self.class_of(size)
+        return self.lane_of_class(self.class_of(size), thorough)
+
+    cdef inline Lane lane_of_class(self, int size_class, bint thorough):
         cdef int device = -1
         cdef list lanes = None
         cdef Lane lane
@@ -86,6 +90,9 @@ cdef class HostCore(DeviceCore):
         cdef Lane home = request.lane
         cdef int size_class = self.class_of(request.size)
         cdef list lanes
+        for lanes in self.lanes_by_node.values():
+            if lanes[STAGING] is home:
+                size_class = STAGING
         try:
             for lanes in list(self.lanes_by_node.values()):
                 if lanes[SHARED] is not None and lanes[size_class] is not home:
@@ -123,6 +130,9 @@ cdef class HostCore(DeviceCore):
         if self.streams.capturing:
             graphs = self.graphs_begun_by(self.streams.thread())
         return self.allocate_from(self.lane_for(round_up(size), True), size, graphs)
+
+    cdef Block* allocate_staging(self, size_t size) except NULL:
+        return self.allocate_from(self.lane_of_class(STAGING, True), size, [])
 
     cdef int free(self, Block* block) except -1:
         forget(self, block)

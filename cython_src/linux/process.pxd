@@ -7,6 +7,7 @@ cdef extern from *:
     """
     #include <dlfcn.h>
     #include <pthread.h>
+    #include <sched.h>
     #include <unistd.h>
 
     #define call_in_forks(function) pthread_atfork(NULL, NULL, function)
@@ -19,6 +20,7 @@ cdef extern from *:
     int process_id "getpid"() noexcept nogil
     int call_in_forks(void (*function)() noexcept nogil) noexcept nogil  # 0, or an error
     void sleep_a_millisecond() noexcept nogil
+    void yield_processor "sched_yield"() noexcept nogil
     void* open_cuda_driver() noexcept nogil
     bint is_cuda_driver_loaded() noexcept nogil
     void* find_symbol "dlsym"(void* library, const char* name) noexcept nogil

@@ -48,7 +48,7 @@ cdef enum:
     WORD_BITS = 64
     MASK_WORDS = 64  # four times the most nodes that Linux can be built for
 
-MADV_HUGEPAGE, MADV_NOHUGEPAGE = 14, 15
+MADV_FREE, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 8, 14, 15
 MPOL_DEFAULT, MPOL_PREFERRED, MPOL_BIND, MPOL_INTERLEAVE = range(4)
 
 cdef size_t page_size = os.sysconf("SC_PAGE_SIZE")

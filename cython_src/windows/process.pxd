@@ -20,6 +20,7 @@ cdef extern from *:
     int call_in_forks(void (*function)() noexcept nogil) noexcept nogil
     int call_in_python_forks(function)
     void sleep_a_millisecond() noexcept nogil
+    void yield_processor "SwitchToThread"() noexcept nogil
     void* open_cuda_driver() noexcept nogil
     bint is_cuda_driver_loaded() noexcept nogil
     void* find_symbol(void* library, const char* name) noexcept nogil

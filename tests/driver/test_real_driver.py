@@ -61,6 +61,8 @@ class Cuda(threading.local):
 def cuda(monkeypatch):
     cuda = Cuda(set(), [], {18: 0})
 
+    monkeypatch.setattr(cuda_module.libcuda_copies, "CudaCopies", lambda: None)
+
     class Resource:
         ptr = 1 << 40
 

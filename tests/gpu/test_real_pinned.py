@@ -101,7 +101,7 @@ def test_max_idle_unpins_what_was_dropped():
 
 
 def test_an_upload_over_the_limit_falls_back():
-    pool, host = install(limit="2MiB"), np.arange(COUNT, dtype=np.int32)
+    pool, host = install(limit="1MiB"), np.arange(COUNT, dtype=np.int32)
     with pytest.warns(Warning, match="synchronous transfer"):
         device = cupy.asarray(host)
     assert np.array_equal(device.get(), host)

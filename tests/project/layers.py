@@ -28,6 +28,7 @@ NATIVE_LAYERS: dict[str, set[str]] = {
     "_native.system": set(),
     "_native.support": set(),
     "_native.driver": native("system", "support"),
+    "_native.transfers": native("system", "support"),
     "_native.heap": native("blocks", "support", "driver"),
     "_native.arena": _HEAP_AND_ABOVE,
     "_native.usage": _HEAP_AND_ABOVE,

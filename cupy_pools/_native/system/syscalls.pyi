@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE: int
+MADV_FREE: int
 MADV_HUGEPAGE: int
 MADV_NOHUGEPAGE: int
 MPOL_DEFAULT: int

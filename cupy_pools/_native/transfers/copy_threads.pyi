@@ -1,0 +1,9 @@
+from typing import final
+
+@final
+class CopyThreads:
+    @property
+    def helpers(self) -> int: ...
+    @property
+    def is_taken(self) -> bool: ...
+    def start(self, helpers: int) -> None: ...

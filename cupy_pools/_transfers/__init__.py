@@ -1,0 +1,1 @@
+"""Faster copies between the GPU and ordinary NumPy arrays."""
