@@ -267,6 +267,10 @@ cdef class DeviceCore:
         cdef Block* block = NULL
         if not self.skips_cache or round_up(size) < SMALLEST_LARGE:
             block = self.heap.take(lane, round_up(size) + padding)
+            # A loop that hands arrays to another stream comes here in every step.
+            if block == NULL and self.parked.waiting_bytes >= size:
+                self.poll()
+                block = self.heap.take(lane, round_up(size) + padding)
         if block != NULL:
             return block
         cdef Request request = Request()
