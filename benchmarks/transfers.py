@@ -25,7 +25,7 @@ from cupy_pools._transfers.threads import MOST_THREADS
 SIZES = (1, 4096, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, GIB)
 ONE_CORE_SIZES = (1, 4 * MIB, 16 * MIB, 256 * MIB)
 SECONDS_A_TURN = 0.003
-ROUNDS, ROUNDS_WHEN_LARGE = 21, 3
+BYTES_A_CELL = 3 * GIB  # over all its rounds, of which it has 3 to 21
 synchronize = cupy.cuda.Stream.null.synchronize
 
 CASES: dict[str, Callable[[np.ndarray, cupy.ndarray], object]] = {
@@ -68,7 +68,7 @@ def cell(nbytes: int, theirs: Sequence[float], ours: Sequence[float]) -> str:
 def take_turns(case: Callable[..., object], nbytes: int) -> str:
     host, array = np.ones(nbytes, np.uint8), cupy.empty(nbytes, np.uint8)
     theirs, ours = [], []
-    for _ in range(ROUNDS if nbytes <= 16 * MIB else ROUNDS_WHEN_LARGE):
+    for _ in range(min(max(BYTES_A_CELL // nbytes, 3), 21)):
         theirs.append(seconds_each(case, host, array))
         with cupy_pools.install(report=False):
             ours.append(seconds_each(case, host, array))

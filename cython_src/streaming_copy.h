@@ -14,10 +14,13 @@
 /* The processor reads ahead within a page, so several pages at a time keep more in flight. */
 enum { LINE_BYTES = 64, PAGE_BYTES = 4096, ROUND_BYTES = 4 * PAGE_BYTES, READ_AHEAD = 256 };
 
+/* All loads come first. On some processors, one that follows a streaming store to the same
+   offset of another page is 20 times slower, and NumPy's arrays begin at such an offset. */
 static __inline void stream_line(char *target, const char *source) {
+    __m128i parts[LINE_BYTES / 16];
     _mm_prefetch((const char *)((uintptr_t)source + READ_AHEAD), _MM_HINT_T0);
-    for (int at = 0; at < LINE_BYTES; at += 16)
-        _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((const __m128i *)(source + at)));
+    for (int i = 0; i < LINE_BYTES / 16; i++) parts[i] = _mm_loadu_si128((const __m128i *)source + i);
+    for (int i = 0; i < LINE_BYTES / 16; i++) _mm_stream_si128((__m128i *)target + i, parts[i]);
 }
 
 static void streaming_copy(char *target, const char *source, size_t size) {

@@ -5,9 +5,11 @@ from typing import cast
 
 from cupy_pools._backings.segments import Segments
 from cupy_pools._backings.split_policy import ALIGNMENT, Plan, Room, headroom_of
+from cupy_pools._base.sizes import round_up
 from cupy_pools._native.core.device import DeviceCore
 from cupy_pools._native.core.host import HostCore
 from cupy_pools._native.core.resizing import trim_slack
+from cupy_pools._native.heap.heap import RESERVE_TIER, SINGLE_TIER
 from cupy_pools._native.heap.request import Request
 from cupy_pools._system.memory import topology
 
@@ -25,6 +27,15 @@ class Host(Segments):
         return super().serve_at_any_cost(core, request) or cast(HostCore, core).try_other_nodes(
             request, self.cut_any_hole
         )
+
+    def serve_from_spare_room(self, core: DeviceCore, request: Request) -> bool:
+        """Release nothing, and leave the program half of what the limit still allows."""
+        if self.take_reserve(core.heap, request):
+            return True
+        granule = self.source.granularity(request.size, bool(core.heap.limit))
+        size = round_up(request.size, granule)
+        tier = SINGLE_TIER if size == request.size else RESERVE_TIER
+        return size <= core.heap.room() // 2 and self._acquire(request, size, tier)
 
     def would_fit_in_pages(self, core: DeviceCore, nbytes: int) -> bool:
         return False

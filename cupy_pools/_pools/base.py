@@ -85,6 +85,7 @@ class Pool(KeptOptions):
     """All methods but `deallocate` and `check` refer to the current device."""
 
     _engine: ClassVar[type[DeviceCore]] = DeviceCore
+    _miss: ClassVar[type[Miss]] = Miss
     _make_error: ClassVar[Callable[[DeviceCore, int, str], Exception]]
     _driver: Driver | None = None  # the real one, unless a simulator puts itself here
     _protect_graphs: ProtectGraphs = False
@@ -157,7 +158,7 @@ class Pool(KeptOptions):
             backing = self._make_backing(streams, device, settings)
             if self._debug:
                 backing = cast(Backing, DebugBacking(backing))
-            miss = Miss(
+            miss = self._miss(
                 backing,
                 settings,
                 self._callbacks,

@@ -7,11 +7,14 @@ import gc
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import cast
 
+from cupy_pools._backings.host import Host
 from cupy_pools._backings.interface import Backing, Settings
 from cupy_pools._backings.split_policy import ALIGNMENT
 from cupy_pools._base.sizes import LARGEST_SIZE, MIB, round_up
 from cupy_pools._native.core.device import DeviceCore
+from cupy_pools._native.core.host import HostCore
 from cupy_pools._native.heap.heap import LARGE_REQUEST, SINGLE_TIER, SPLIT_TIER, Heap
 from cupy_pools._native.heap.request import Request
 from cupy_pools._native.heap.temporaries import allow_idle_memory, takes_common_memory_only
@@ -179,6 +182,15 @@ class Miss:
         shortage = Shortage.measure(core, self._backing, request)
         details = shortage.explain(self._backing.source.free_label, self._holders.find(core))
         return self._make_error(core, request.size, details)
+
+
+class PinnedMiss(Miss):
+    def __call__(self, core: DeviceCore, request: Request) -> None:
+        """A transfer can do without staging, which is thus worth no wait and no eviction."""
+        if not cast(HostCore, core).is_for_staging(request):
+            super().__call__(core, request)
+        elif not cast(Host, self._backing).serve_from_spare_room(core, request):
+            raise MemoryError("no room is spare for staging")
 
 
 def _activity(heap: Heap) -> tuple[int, int, int]:

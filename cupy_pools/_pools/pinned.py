@@ -26,6 +26,7 @@ from cupy_pools._pools.device import StandIn
 from cupy_pools._pools.errors import out_of_pinned_memory
 from cupy_pools._pools.host import HostPoolBase
 from cupy_pools._pools.kept_options import keeps_options
+from cupy_pools._pools.miss import PinnedMiss
 from cupy_pools._pools.traffic import Traffic
 from cupy_pools._portable.page_options import HugePages, NumaNode
 from cupy_pools._system import register_at_fork
@@ -71,6 +72,7 @@ class PinnedMemoryPool(StandIn, HostPoolBase, PinnedAllocator):
     _cupys_name = "PinnedMemoryPool"
     _protect_graphs = True
     _make_error = out_of_pinned_memory
+    _miss = PinnedMiss
 
     @keeps_options
     def __init__(

@@ -15,11 +15,10 @@ from cupy_pools._base.optional_packages import import_cupy
 from cupy_pools._base.sizes import MIB
 from cupy_pools._driver.contexts import on_device
 from cupy_pools._pools.pinned import PinnedMemoryPool
-from cupy_pools._transfers.results import Results
+from cupy_pools._transfers.results import ALWAYS_NEW_PAGES, Results
 from cupy_pools._transfers.staging import Staging
 
 LEAST_BYTES = 4 * MIB  # below it, waking a thread costs what the thread saves
-_ALWAYS_NEW_PAGES = 32 * MIB  # below it, the C library reuses pages itself
 _PLAIN_TYPES = (np.ndarray, np.memmap)
 _PLAIN_DTYPES = "?bhilqBHILQefdFD"
 
@@ -29,6 +28,7 @@ class Transfers:
         self.pool = pool
         self._cupy: Any = import_cupy()
         self._cupys_get = cupys_get
+        self._managed_allocator: object = None
         self._results = pool._traffic.results = Results()
 
     @functools.cached_property
@@ -60,9 +60,13 @@ class Transfers:
             return NotImplemented
         device = staging.driver.current_device()
         stream = staging.driver.current_stream(device)
-        if not staging.accepts(source, stream, device):
+        allocator = self._cupy.cuda.get_allocator()
+        if allocator == self._managed_allocator or not staging.accepts(source, stream, device):
             return NotImplemented
         target = self._cupy.ndarray(source.shape, np.asarray(source, dtype).dtype, order=order)
+        if not staging.is_on_device(target):
+            self._managed_allocator = allocator  # or each call would allocate twice
+            return NotImplemented
         if not staging.upload(source, target, stream, waits=bool(wait)):
             return NotImplemented
         return target
@@ -70,14 +74,14 @@ class Transfers:
     def set(self, target: Any, source: Any, stream: Any) -> Any:
         if (staging := self._staging) is None or staging.threads.is_alone():
             return NotImplemented
-        if not (isinstance(target, self._cupy.ndarray) and _matches(source, target)):
+        if not (type(target) is self._cupy.ndarray and _matches(source, target)):
             return NotImplemented
         order = "C" if target.flags.c_contiguous else "F"
         if not (_lies_in(target, order) and _lies_in(source, order)):
             return NotImplemented
         device, stream = target.data.device_id, staging.chosen_or_current(stream)
         with on_device(staging.driver, device):
-            if not staging.accepts(source, stream, device):
+            if not (staging.accepts(source, stream, device) and staging.is_on_device(target)):
                 return NotImplemented
             # CuPy hands the driver pageable memory here, and so waits for the stream too.
             return (
@@ -88,9 +92,9 @@ class Transfers:
         if (staging := self._staging) is None:
             return NotImplemented
         is_alone = staging.threads.is_alone()
-        if is_alone and (out is not None or source.nbytes < _ALWAYS_NEW_PAGES):
+        if is_alone and (out is not None or source.nbytes < ALWAYS_NEW_PAGES):
             return NotImplemented
-        if not (isinstance(source, self._cupy.ndarray) and blocking is True):
+        if not (type(source) is self._cupy.ndarray and blocking is True):
             return NotImplemented
         if out is None and _is_plain_dtype(source.dtype):
             order = _upper(order)
@@ -104,22 +108,21 @@ class Transfers:
             return NotImplemented
         device, stream = source.data.device_id, staging.chosen_or_current(stream)
         with on_device(staging.driver, device):
-            if not staging.accepts(out, stream, device):
+            if not (staging.accepts(out, stream, device) and staging.is_on_device(source)):
                 return NotImplemented
             if not _lies_in(source, order):
-                source = self._contiguous(source, order, stream)
+                if stream is not staging.driver.current_stream(device):
+                    return NotImplemented  # CuPy's versions differ in how they switch
+                cupy = self._cupy
+                source = (cupy.ascontiguousarray if order == "C" else cupy.asfortranarray)(
+                    source
+                )
             if out is None:
                 out = self._results.empty(source.shape, source.dtype, order)
             self._cupy._core.syncdetect._declare_synchronize()
             if not is_alone and staging.download(source, out, stream):
                 return out
         return self._cupys_get(source, stream, order, out, True)
-
-    def _contiguous(self, array: Any, order: str, stream: Any) -> Any:
-        with stream:
-            if order == "C":
-                return self._cupy.ascontiguousarray(array)
-            return self._cupy.asfortranarray(array)
 
 
 def _is_plain_dtype(dtype: np.dtype[Any]) -> bool:

@@ -19,7 +19,8 @@ from cupy_pools._native.transfers.result_handler import empty_at, has_own_alloca
 from cupy_pools._system.memory import Pages, topology
 
 IDLE_SHARE = 0.02  # of the host's memory, for all ranks on it together
-_ROUNDING = 2 * MIB
+ALWAYS_NEW_PAGES = 32 * MIB  # below it, the C library reuses pages too
+_ROUNDING = 64 * 1024  # not to a huge page, whose padding would be resident
 _MOST_WASTE = 1.125
 
 
@@ -53,7 +54,8 @@ class Results:
 
     def _give_back(self, mapping: Mapping) -> None:
         if self._most_idle and mapping.size <= self._most_idle:
-            self._pages.mark_disposable(mapping)
+            if mapping.size >= ALWAYS_NEW_PAGES:  # without huge pages, it slows the reuse
+                self._pages.mark_disposable(mapping)
             self._idle[mapping] = mapping.size
             self.release(self._most_idle)
 

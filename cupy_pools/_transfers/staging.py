@@ -2,8 +2,8 @@
 
 Note [Staging]
 An array passes through a ring of pinned chunks. Reusing a chunk means waiting for it, and so
-for all that the stream had queued before. An upload that must not do so watches its first
-chunk. If that has not left when the ring is full, the stream is busy, and the upload goes on
+for all that the stream had queued before. An upload that must not do so watches its
+chunks. If none leaves while the ring is full, the stream is busy, and the upload goes on
 in a new ring of twice the size. At worst it stages the whole array, as CuPy always does.
 """
 
@@ -13,9 +13,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from cupy_pools._base.optional_packages import import_cupy
-from cupy_pools._base.sizes import MIB, round_up
+from cupy_pools._base.sizes import MIB
 from cupy_pools._driver.interface import Copies, Driver
-from cupy_pools._native.driver.errors import is_out_of_memory
 from cupy_pools._native.transfers.staged_copy import Link
 from cupy_pools._pools.pinned import PinnedMemoryPool
 from cupy_pools._transfers.threads import Threads
@@ -24,16 +23,18 @@ from cupy_pools._transfers.threads import Threads
 RING_BYTES = 64 * MIB
 _LEAST_RING = MIB
 _LAST_DEFAULT_STREAM = 2
+_INVALID_HANDLE = 400
 
 
 class Staging:
-    """`upload` and `download` return False, having done nothing, if CuPy had better copy."""
+    """`upload` and `download` return False if CuPy has to make the copy."""
 
     def __init__(self, pool: PinnedMemoryPool, driver: Driver) -> None:
         assert driver.copies is not None
         self.driver = driver
         self._copies: Copies = driver.copies
         self._pool = pool
+        self._relaxed = driver.streams.call_relaxed
         self._link = Link(self._copies.functions)
         self.threads = Threads(driver)
         self._cupy: Any = import_cupy()
@@ -57,6 +58,9 @@ class Staging:
             return False
         return host is None or self._copies.is_pageable(host.ctypes.data)
 
+    def is_on_device(self, array: Any) -> bool:
+        return self._copies.is_on_device(array.data.ptr)
+
     def download(self, source: Any, host: NDArray[Any], stream: Any) -> bool:
         if not self._copies.is_pageable(host.ctypes.data):  # under `numpy_allocator`
             return False
@@ -65,7 +69,8 @@ class Staging:
     def upload(self, host: NDArray[Any], target: Any, stream: Any, *, waits: bool) -> bool:
         if waits:
             return self._move_and_wait(True, host, target, stream)
-        if (ring := self._first_ring(target)) is None:
+        self._relaxed(self._pool._drop_finished_uploads)
+        if (ring := self._ring(min(host.nbytes, RING_BYTES))) is None:
             return False
         done = 0
         while True:
@@ -75,7 +80,7 @@ class Staging:
                 if done < host.nbytes:
                     larger = self._ring(min(host.nbytes - done, 2 * len(ring)))
                     if larger is None:  # then CuPy waits too
-                        stream.synchronize()
+                        self._relaxed(stream.synchronize)
                         done += self._move(True, host, target, done, ring, stream, True)
             finally:
                 self._keep_until_sent(ring, target.data.device_id, stream)
@@ -86,13 +91,17 @@ class Staging:
     def _move_and_wait(
         self, is_upload: bool, host: NDArray[Any], array: Any, stream: Any
     ) -> bool:
-        if (ring := self._first_ring(array)) is None:
+        if (ring := self._ring(min(host.nbytes, RING_BYTES))) is None:
             return False
-        stream.synchronize()  # or the threads would be taken, and the rate timed, meanwhile
+        self._relaxed(stream.synchronize)  # or the threads would be taken and timed meanwhile
         try:
             self._move(is_upload, host, array, 0, ring, stream, True)
+        except self._cupy.cuda.runtime.CUDARuntimeError as error:
+            if error.status != _INVALID_HANDLE:
+                raise
+            return False  # a stream of another context refuses our events
         finally:
-            stream.synchronize()
+            self._relaxed(stream.synchronize)
         return True
 
     def _move(
@@ -115,36 +124,26 @@ class Staging:
         stays_cached = host.nbytes > len(ring) and self.threads.should_cache(helpers, len(ring))
         how = ring.ptr, len(ring), stream.ptr, may_wait, stays_cached
         start = time.perf_counter()
-        status, done = self.driver.streams.call_relaxed(
-            self._link.move, threads, helpers, *what, *how
-        )
+        status, done = self._relaxed(self._link.move, threads, helpers, *what, *how)
         if status:  # the runtime numbers its errors as the driver does
             raise self._cupy.cuda.runtime.CUDARuntimeError(status)
         flow = self._pool._traffic.up if is_upload else self._pool._traffic.down
         flow.add(done, time.perf_counter() - start, is_new=offset == 0)
         return int(done)
 
-    def _first_ring(self, array: Any) -> Any:
-        if not self._copies.is_on_device(array.data.ptr):
-            return None
-        return self._ring(min(array.nbytes, RING_BYTES))
-
     def _ring(self, nbytes: int) -> Any:
-        """Return a smaller one if the limit demands it, or None."""
-        pool = self._pool
-        self.driver.streams.call_relaxed(pool._drop_finished_uploads)
-        nbytes = round_up(nbytes, _LEAST_RING)
-        if limit := pool._current().heap.limit:
-            # Half, since segments are rounded and the program may need some too.
-            nbytes = min(nbytes, (limit - pool.used_bytes()) // 2 // _LEAST_RING * _LEAST_RING)
-        try:
-            return pool._malloc_staging(nbytes) if nbytes > 0 else None
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return None
+        """Return a smaller one if the limit demands it, or None. Few sizes keep few idle."""
+        size = max(1 << (nbytes - 1).bit_length(), _LEAST_RING)
+        while size >= _LEAST_RING:
+            try:
+                return self._pool._malloc_staging(size)
+            except MemoryError:
+                size //= 2
+            except OSError:  # a strict pool cannot place it
+                break
+        return None
 
     def _keep_until_sent(self, ring: Any, device: int, stream: Any) -> None:
         event = self.driver.record_event(device, stream.ptr)
         keep = self._cupy.cuda.pinned_memory._add_to_watch_list
-        self.driver.streams.call_relaxed(keep, event, ring)
+        self._relaxed(keep, event, ring)

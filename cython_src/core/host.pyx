@@ -85,14 +85,18 @@ cdef class HostCore(DeviceCore):
         lane = <Lane>lanes[size_class]
         return self.open_lane(lanes, size_class) if lane is None else lane
 
+    def is_for_staging(self, Request request not None):
+        cdef list lanes
+        for lanes in self.lanes_by_node.values():
+            if lanes[STAGING] is request.lane:
+                return True
+        return False
+
     def try_other_nodes(self, Request request not None, serve):
         """Call `serve(pool, request)` as if from each other node: far memory beats none."""
         cdef Lane home = request.lane
         cdef int size_class = self.class_of(request.size)
         cdef list lanes
-        for lanes in self.lanes_by_node.values():
-            if lanes[STAGING] is home:
-                size_class = STAGING
         try:
             for lanes in list(self.lanes_by_node.values()):
                 if lanes[SHARED] is not None and lanes[size_class] is not home:

@@ -16,6 +16,7 @@ cdef enum:
     DISABLE_TIMING = 2
     # Smaller chunks leave the link idle between them, and larger ones delay its start.
     LEAST_CHUNK = 2097152
+    PATIENCE = 2000  # looks at a chunk, which take a few milliseconds
 
 cdef struct Functions:
     int (*to_device)(uint64_t target, void* source, size_t, void* stream) noexcept nogil
@@ -113,14 +114,19 @@ cdef bint help_copying(Progress* p, CopyThreads threads) noexcept nogil:
 
 
 cdef void upload(Progress* p, CopyThreads threads, bint may_wait) noexcept nogil:
+    cdef int patience = 0
     while p.sent < p.chunks and not p.status:
         if p.offered < p.chunks:
             note_arrived(p)
         offer_up_to(p, threads, p.arrived + p.plan.slots)
         if help_copying(p, threads):
             send_up_to(p, p.copied)
-        elif may_wait or p.arrived:  # then the stream's earlier work is over
+            patience = PATIENCE
+        elif may_wait:
             await_chunk(p)
+        elif p.arrived and patience:  # it has begun, but another thread may queue work too
+            patience -= 1
+            yield_processor()
         else:
             return
 
@@ -182,7 +188,7 @@ cdef class Link:
         """Return the driver's status, and the bytes that are done.
 
         A download is over by then, and an upload has left the array. Unless it may wait, an
-        upload stops short if the staging is full and the stream has not come to it.
+        upload stops short if the staging is full and the stream is busy with other work.
         """
         cdef Progress p
         memset(&p, 0, sizeof(p))

@@ -141,6 +141,19 @@ def test_a_capture_refuses_them_and_survives(traffic, name):
         stream.synchronize()
 
 
+@pytest.mark.parametrize("transfers", [False, True])
+def test_set_leaves_a_strict_capture_on_another_stream_whole(transfers):
+    cupy_pools.install(report=False, transfers=transfers)
+    array = cupy.empty(8 * MIB, cupy.uint8)
+    capturing, other = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    try:
+        array.set(NOISE[: 8 * MIB], other)
+    finally:
+        capturing.end_capture()
+    assert np.array_equal(array.get(other), NOISE[: 8 * MIB])
+
+
 def test_new_threads_transfer_side_by_side(traffic):
     def round_trips(offset):
         values = NOISE[offset : offset + 70 * MIB]

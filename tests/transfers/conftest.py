@@ -23,6 +23,7 @@ class Machine:
 
     def __init__(self, gpu, cupy):
         self.gpu, self.cupy, self.left_to_cupy = gpu, cupy, []
+        self.device = 0  # of new arrays
         self._memory = []
 
     def install(self, **options):
@@ -32,7 +33,8 @@ class Machine:
     def allocate(self, nbytes):
         cuda, memory = self.cupy.cuda, np.full(nbytes + 1, 0xEE, np.uint8)
         self._memory.append(memory)  # a copy may be queued for an array that is gone
-        return cuda.MemoryPointer(cuda.UnownedMemory(memory.ctypes.data, nbytes, memory, 0), 0)
+        owner = cuda.UnownedMemory(memory.ctypes.data, nbytes, memory, self.device)
+        return cuda.MemoryPointer(owner, 0)
 
     def view(self, array):
         """The device's bytes as they are now."""

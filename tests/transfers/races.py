@@ -37,10 +37,16 @@ def round_trips(seed):
             current[0] = CopyThreads()
         current[0].start(chance.randrange(5))
         for is_upload, host in (True, source), (False, result):
-            where = *map(ctypes.addressof, (host, device)), nbytes, ctypes.addressof(ring), room
-            assert link.move(current[0], 4, is_upload, *where, stream, True) == (0, nbytes)
-            ctypes.memset(source, 0, nbytes)
-            driver.synchronize(ctypes.c_void_p(stream))
+            done = 0
+            while done < nbytes:
+                ends = (ctypes.addressof(end) + done for end in (host, device))
+                what = is_upload, *ends, nbytes - done, ctypes.addressof(ring), room, stream
+                may_wait, stays_cached = chance.choices([False, True], k=2)
+                status, more = link.move(current[0], 4, *what, may_wait, stays_cached)
+                assert status == 0
+                ctypes.memset(ctypes.addressof(source) + done, 0, more)
+                driver.synchronize(ctypes.c_void_p(stream))
+                done += more
         assert result.raw == values
 
 

@@ -34,6 +34,32 @@ def test_a_staged_array_has_cupys_layout(machine, source, options, order):
     assert np.array_equal(result, source)
 
 
+def test_a_strided_array_is_made_contiguous_first(machine, monkeypatch):
+    def on_the_host(array):
+        return machine.holding(np.ascontiguousarray(machine.view(array)))
+
+    monkeypatch.setattr(cupy, "ascontiguousarray", on_the_host)
+    array = machine.holding(SQUARE).T
+    assert np.array_equal(array.get(), SQUARE.T)
+    array.get(machine.gpu.stream())
+    assert machine.left_to_cupy == ["get"]
+
+
+def test_copy_false_is_cupys_to_judge_from_version_14(machine):
+    cupy.array(SQUARE, copy=False)
+    assert machine.left_to_cupy == ([] if cupy.__version__.startswith("13.") else ["array"])
+
+
+def test_cupy_gets_a_subclass(machine):
+    class Masked(cupy.ndarray):
+        data = shape = None
+
+    array = Masked(SQUARE.shape, SQUARE.dtype)
+    array.get()
+    array.set(SQUARE)
+    assert machine.left_to_cupy == ["get", "set"]
+
+
 def test_a_mapped_file_is_staged(machine, tmp_path):
     np.save(tmp_path / "square.npy", SQUARE)
     array = cupy.asarray(np.load(tmp_path / "square.npy", mmap_mode="r"))
@@ -115,6 +141,9 @@ def test_cupy_gets_managed_arrays(machine):
 
     cupy.cuda.set_allocator(allocate_managed)
     assert all_three(machine, SQUARE.copy()) == ["array", "set", "get"]
+    allocations = len(machine._memory)
+    cupy.asarray(SQUARE)
+    assert len(machine._memory) == allocations  # none beside the one that CuPy would make
 
 
 def test_cupy_gets_what_is_captured(machine):

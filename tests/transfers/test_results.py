@@ -57,6 +57,11 @@ def test_idle_pages_are_bounded_as_soon_as_results_die(results):
     assert results.idle_bytes == 16 * MIB
 
 
+def test_a_result_is_not_padded_to_a_huge_page(results):
+    results.empty((1040, 1040), np.dtype("f4"), "C")
+    assert 0 <= results.idle_bytes - 1040 * 1040 * 4 < 65536
+
+
 def test_ranks_share_the_bound(results, monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
     monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "4")

@@ -1,6 +1,7 @@
 """Staged transfers on the simulator, whose streams are busy until somebody waits."""
 
 import ctypes
+import gc
 import json
 import threading
 import time
@@ -100,6 +101,7 @@ def test_a_pinned_limit_below_the_array(machine, limit):
     machine.install(limit=limit)
     array = machine.cupy.asarray(noise(12 * MIB))
     machine.finish()
+    machine.pinned.free_all_blocks()
     assert np.array_equal(array.get(), noise(12 * MIB))
     assert machine.pinned.stats().peak_reserved_bytes <= machine.pinned.get_limit()
 
@@ -109,6 +111,53 @@ def test_without_pinned_memory_cupy_copies(machine):
     machine.cupy.asarray(noise())
     machine.holding(noise()).get()
     assert machine.left_to_cupy == ["array", "get"]
+
+
+@pytest.mark.parametrize("options", [{"limit": "8MiB"}, {"limit": "8MiB", "reserve": "8MiB"}])
+def test_staging_is_worth_no_wait_eviction_or_callback(machine, options):
+    machine.install(**options)
+    machine.pinned.on_out_of_memory(lambda: pytest.fail("the callback ran"))
+    kept = [machine.pinned.malloc(MIB // 2) for _ in range(16)][::2]
+    before = machine.gpu.calls.copy()
+    machine.holding(noise()).get()
+    assert not (machine.gpu.calls - before).keys() & {"barrier", "host_unregister"}
+    assert machine.left_to_cupy == ["get"]
+    assert machine.pinned.used_bytes() == len(kept) * MIB // 2
+
+
+def test_a_strict_pool_that_cannot_place_staging(machine):
+    machine.install(strict=True, huge_pages="1GiB")
+    machine.holding(noise()).get()
+    assert machine.left_to_cupy == ["get"]
+
+
+def test_a_download_does_not_enter_cupys_list_of_uploads(machine):
+    """That list runs finalizers under its lock, and one of those may download."""
+    machine.cupy.asarray(noise(MIB))
+    machine.finish()
+    machine.holding(noise()).get()
+    assert machine.pinned.used_bytes() == MIB
+
+
+def test_an_upload_does_not_wait_for_work_that_is_queued_in_its_course(machine):
+    machine.gpu.on_call = lambda name: machine.gpu.calls["to_device"] < 3 and machine.finish()
+    array = machine.cupy.asarray(noise(9 * MIB))
+    assert machine.gpu.calls["await_event"] == 0
+    assert machine.view(array)[-1] == 0xEE
+    assert np.array_equal(array.get(), noise(9 * MIB))
+
+
+def test_an_array_on_another_gpu(machine, make_gpu):
+    machine.gpu = gpu = make_gpu(devices=2)
+    machine.install()
+    machine.device, devices = 1, set()
+    array = machine.holding(noise())
+    gpu.on_call = lambda name: name.startswith("to_") and devices.add(gpu.current_device())
+    array.set(noise(seed=1))
+    assert np.array_equal(array.get(), noise(seed=1))
+    assert (devices, gpu.current_device()) == ({1}, 0)
+    array.get(gpu.stream())  # which is GPU 0's, and would refuse the events
+    assert machine.left_to_cupy == ["get"]
 
 
 def test_staging_never_takes_a_buffer_that_the_program_has_just_dropped(machine):
@@ -148,6 +197,8 @@ def test_ctrl_c_in_an_upload_leaves_later_transfers_whole(machine, monkeypatch):
         patch.setattr(machine.pinned._traffic.up, "add", interrupt)
         with pytest.raises(KeyboardInterrupt):
             machine.cupy.asarray(noise())
+    gc.collect()
+    assert machine.pinned.used_bytes() == MIB  # the stream has yet to read it
     assert np.array_equal(machine.cupy.asarray(noise(seed=1)).get(), noise(seed=1))
 
 
@@ -199,9 +250,9 @@ def test_the_report_has_the_bytes_and_rates(machine, tmp_path, capsys):
     for flow in found["uploads"], found["downloads"]:
         assert (flow["transfers"], flow["bytes"]) == (1, 5 * MIB)
         assert 0 < flow["seconds"] < seconds
-    assert found["idle_result_bytes"] == 6 * MIB
+    assert found["idle_result_bytes"] == 5 * MIB
     cupy_pools.report()
     text = capsys.readouterr().err
     assert "to the GPU    5.0 MiB in 1 array, at " in text
     assert "from the GPU  5.0 MiB in 1 array, at " in text
-    assert "idle          6.0 MiB kept for results" in text
+    assert "idle          5.0 MiB kept for results" in text
