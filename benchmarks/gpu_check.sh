@@ -58,7 +58,7 @@ step_arena() { "$python" benchmarks/arena.py; }
 step_lattice() { "$python" benchmarks/lattice.py --warm-up && "$python" benchmarks/lattice.py; }
 # Not among the default steps: these need the packages that benchmarks/real_jobs.py names.
 step_programs() { "$python" benchmarks/programs.py ${PROGRAMS_ARGS:-}; }
-step_programs_debug() { PROGRAMS_ARGS="--pools ours debug --rooms 3" step_programs; }
+step_programs_debug() { PROGRAMS_ARGS="--pools debug --rooms 3 8" step_programs; }
 step_adaptors() { "$python" benchmarks/adaptors.py; }
 # Numba's own tests of memory, arrays and IPC must end alike with and without the pool.
 numba_outcomes() {

@@ -63,7 +63,7 @@ extern "C" __global__ void scan(const Batch batch) {
 """
 _RANGES = 16  # in a batch
 _BATCH = np.dtype(f"V{8 + 32 * _RANGES}")
-_THREADS, _MOST_BLOCKS = 256, 2048
+_THREADS, _MOST_BLOCKS = 256, 1024
 _BYTES_PER_BLOCK = _THREADS * 16 * 4
 
 # Checks take the cells in turn, of which there are many more than CUDA queues launches.
@@ -82,6 +82,7 @@ class KernelScanner:
         self._driver, self._device = driver, device
         self._loaded: list[tuple[Any, Any, int, Any]] = []  # threads that race use the first
         self._checks: dict[int, tuple[int, int, Reporter]] = {}  # by cell
+        self._spare_events: list[Any] = []
         self._turns = itertools.cycle(range(1, _CELLS))
 
     def may_launch(self, stream: int) -> bool:
@@ -92,8 +93,8 @@ class KernelScanner:
 
     def _load(self) -> None:
         with on_device(self._driver, self._device):
-            kernel = cupy.RawKernel(SOURCE, "scan")
-            kernel.compile()
+            # Its compiled function, which is quicker to call.
+            kernel = cupy.RawKernel(SOURCE, "scan").kernel
             address = self._driver.host_alloc(8 * _CELLS, PORTABLE | MAPPED)
             ctypes.memset(address, 0xFF, 8 * _CELLS)
             cells = (ctypes.c_uint64 * _CELLS).from_address(address)
@@ -113,10 +114,16 @@ class KernelScanner:
                 runtime.streamSynchronize(own_stream.ptr)
 
     def wait_briefly(self, stream: int) -> None:
-        event = self._driver.record_event(self._device, stream)
+        try:
+            event = self._spare_events.pop()
+        except IndexError:
+            event = self._driver.record_event(self._device, stream)
+        else:
+            runtime.eventRecord(event.ptr, stream)
         deadline = time.monotonic() + _PATIENCE
         while not event.done and time.monotonic() < deadline:
             pass
+        self._spare_events.append(event)
 
     def _launch(self, ranges: Sequence[Range], stream: Any) -> None:
         kernel, _, address, _ = self._loaded[0]

@@ -260,8 +260,11 @@ cdef class DeviceCore:
             return self.guards.leave_unguarded(self.obtain(lane, size, 0))
         if self.is_pinned:
             self.poll()  # each of its drops has waited for a stream
-        self.guards.tend(lane)
-        return self.guards.guard(self.obtain(lane, size, self.guards.padding(size)), size)
+        cdef bint tends_later = self.guards.can_tend_later(size)
+        if not tends_later:
+            self.guards.tend(lane, [])
+        cdef Block* padded = self.obtain(lane, size, self.guards.padding(size))
+        return self.guards.guard(padded, size, tends_later)
 
     cdef Block* obtain(self, Lane lane, size_t size, size_t padding) except NULL:
         cdef Block* block = NULL

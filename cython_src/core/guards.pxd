@@ -25,10 +25,11 @@ cdef class Guards:
 
     cdef bint can_guard(self, Lane lane) except -1
     cdef size_t padding(self, size_t size) noexcept
-    cdef Block* guard(self, Block* padded, size_t size) except NULL
+    cdef bint can_tend_later(self, size_t size) noexcept
+    cdef Block* guard(self, Block* padded, size_t size, bint tends) except NULL
     cdef Block* leave_unguarded(self, Block* block) except NULL
     cdef size_t size_of(self, Block* block) noexcept
     cdef int note_drop(self, Block* block) except -1
     cdef int after_drop(self) except -1
-    cdef int tend(self, Lane lane) except -1
+    cdef bint tend(self, Lane lane, list fills) except -1
     cpdef int raise_findings(self) except -1

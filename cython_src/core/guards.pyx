@@ -42,8 +42,10 @@ cdef enum:
     # As floats they are tiny, so that adding to one changes it.
     FIRST_GUARD_BYTE = 0x91
     GUARD_BYTES = 31
-    # For each lane. Larger blocks skip the poison, which would triple the traffic to memory.
-    MOST_BYTES = 268435456
+    MOST_BYTES = 268435456  # for each lane
+    # 64 MiB and its guards. A larger block would push out most others, and soon leave too.
+    # So it skips the poison, which triples the traffic to memory.
+    LARGEST_POISONED = 67239936
     MOST_BLOCKS = 4096
     MOST_LANES = 16
 
@@ -113,7 +115,7 @@ cdef class Queue:
     cdef int add(self, Record record) except -1:
         record.is_quarantined = True
         self.live.pop(record, None)
-        if record.length > MOST_BYTES or not record.is_armed:
+        if record.length > LARGEST_POISONED or not record.is_armed:
             self.leaving.append(record)
             return 0
         self.fresh.append(record)
@@ -174,7 +176,12 @@ cdef class Guards:
             return self.heap.page_mask + 1 + ALIGNMENT
         return 2 * ALIGNMENT
 
-    cdef Block* guard(self, Block* padded, size_t size) except NULL:
+    cdef bint can_tend_later(self, size_t size) noexcept:
+        """That saves a launch, but the request cannot have a block that is about to leave."""
+        return not self.is_on_host and self.regions is None and size <= LARGEST_POISONED
+
+    cdef Block* guard(self, Block* padded, size_t size, bint tends) except NULL:
+        """`tends` asks for `tend` too, if possible in the same launch: those are the cost."""
         cdef Record record
         cdef Queue queue
         cdef size_t steps = self.heap.engine.steps
@@ -201,7 +208,11 @@ cdef class Guards:
             if self.regions is not None:
                 self.regions.show(record.address, size, record.start, record.length)
             fill = (record.address, size, <int>NOT_A_NUMBER, None)
-            scan(self, [fill, *record.guard_ranges(None)], None if is_new else record.lane)
+            fills = [fill, *record.guard_ranges(None)]
+            if tends and is_new:
+                self.tend(record.lane, [])
+            if is_new or not (tends and self.tend(record.lane, fills)):
+                scan(self, fills, None if is_new else record.lane)
             record.is_armed = True
             queue = queue_of(self, record.lane)
             queue.arrivals.append(record)
@@ -242,21 +253,24 @@ cdef class Guards:
                 self.owner = 0
         return 0
 
-    cdef int tend(self, Lane lane) except -1:
-        """Queue the poison and the checks that are due on the current stream, the lane's."""
+    cdef bint tend(self, Lane lane, list fills) except -1:
+        """Queue the poison and the checks that are due on the current stream, the lane's.
+
+        Return False, with the fills undone, if another call is at it.
+        """
         cdef Queue queue
         if not enter(self):
-            return 0
+            return False
         try:
             collect(self)
             queue = queue_of(self, lane)
             self.queues.move_to_end(lane)
-            advance(self, queue, queue.some_live_checks(), lane)
+            advance(self, queue, queue.some_live_checks() + fills, lane)
             while len(self.queues) > MOST_LANES:
                 abandon(self, self.queues.popitem(False)[1])
         finally:
             self.owner = 0
-        return 0
+        return True
 
     def inspect(self, bint empties):
         """Wait for the device. Then empty the quarantine, or else check every block.

@@ -128,8 +128,8 @@ def test_poison_waits_for_another_stream_that_uses_the_block(gpu, pool, is_recor
 
 def test_the_quarantine_is_bounded_for_each_stream_and_in_streams(gpu, pool):
     for _ in range(10):
-        pool.malloc(100 * MIB)
-    assert pool.stats().driver_allocations == 3
+        pool.malloc(64 * MIB)
+    assert pool.stats().driver_allocations == 5  # three held, one leaving and the new one
     streams = [gpu.stream() for _ in range(40)]
     for stream in streams:
         with stream:
@@ -376,3 +376,12 @@ def test_a_dropped_pool_gives_everything_back(gpu):
     del pool
     gc.collect()
     assert (len(living_pools()), gpu.allocated) == (count - 1, [0])
+
+
+def test_a_cache_hit_makes_one_launch(gpu, pool):
+    for _ in range(20):
+        pool.malloc(60 * MIB)
+    before = gpu.calls["scan"]
+    for _ in range(10):
+        pool.malloc(60 * MIB)
+    assert gpu.calls["scan"] - before == 10

@@ -24,9 +24,7 @@ def scanner(gpu, library, monkeypatch):
     class Kernel:
         def __init__(self, source, name):
             assert f"void {name}(" in source
-
-        def compile(self):
-            pass
+            self.kernel = self
 
         def __call__(self, grid, block, arguments, stream):
             (batch,) = arguments
