@@ -26,7 +26,7 @@ _EVENTS_AHEAD = 8192  # beyond the first period
 
 # For a job that does not repeat, the past is only a sample of what will come.
 _RELEASES_BEFORE_GUESSING = 32
-_MARGIN_DIVISOR = 3  # of the capacity
+_MARGIN_DIVISOR = 6  # of the capacity
 
 _WORK_PER_MISS = 4096  # events; a fraction of the time that the driver takes
 
