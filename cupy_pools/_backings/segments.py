@@ -178,10 +178,7 @@ class Segments:
             # A job that trusts must be looked at, even if barriers alone keep it going.
             if not heap.is_trusting and self._reuse(request):
                 return True
-        # The log does not tell how long a padded block lives, so a forecast would be wrong.
-        may_trust = tier in (SINGLE_TIER, SPLIT_TIER) and not (
-            self.has_arena or room.has_guards
-        )
+        may_trust = tier in (SINGLE_TIER, SPLIT_TIER) and not self.has_arena
         if may_trust:
             heap.start_log()
             if (is_short or room.releases or tier == SPLIT_TIER) and not request.is_captured:

@@ -17,8 +17,9 @@ import time
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
-from libc.stdint cimport uint8_t, uint32_t, uintptr_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uintptr_t
 
+from ..blocks.event_log cimport Event, log_event
 from ..blocks.nodes cimport (
     ALIGNMENT,
     DROPPED,
@@ -33,6 +34,7 @@ from ..blocks.nodes cimport (
     unlink,
 )
 from ..driver.streams cimport LEGACY, is_inherited
+from ..heap.heap cimport SMALLEST_LARGE
 from ..system.process cimport process_id
 from ..usage.call_stacks cimport current_stack
 
@@ -306,6 +308,8 @@ cdef class Guards:
 cdef Block* enclose(Heap heap, Block* padded, size_t size) noexcept:
     """Lend a guarded block in the place of a padded one."""
     cdef Block* block = new_node(&heap.engine)
+    cdef Event* events = heap.log.events
+    heap.log.events = NULL  # to a forecast, the padded block lives on
     heap.retire(padded)
     padded.state = PIECE
     padded.prev = block
@@ -316,6 +320,7 @@ cdef Block* enclose(Heap heap, Block* padded, size_t size) noexcept:
     block.tier = GUARDED
     heap.guard_bytes += padded.size - size
     heap.lend(block)
+    heap.log.events = events
     block.history = DROPPED  # so that nobody takes it for zeros
     return block
 
@@ -326,6 +331,8 @@ cdef void hand_back(Heap heap, Block* block) noexcept:
     recycle_node(&heap.engine, block)
     heap.quarantined_bytes -= padded.size
     padded.epoch = heap.streams.epoch  # no earlier barrier has covered its last check
+    if padded.size >= SMALLEST_LARGE:
+        log_event(&heap.log, Event(-<int64_t>padded.size, padded.address, padded.lists))
     heap.put_back(padded)
 
 

@@ -28,6 +28,7 @@ from ..blocks.best_fit cimport (
 from ..blocks.event_log cimport LOGGED_EVENTS, Event, has_size, log_event
 from ..blocks.nodes cimport (
     ALIGNMENT,
+    GUARDED,
     DROPPED,
     IN_USE,
     LARGEST_SLOT,
@@ -349,7 +350,8 @@ cdef class Heap:
         self.live_blocks -= 1
         if block.size >= SMALLEST_LARGE:
             self.live_large_blocks -= 1
-            log_event(&self.log, Event(-<int64_t>block.size, block.address, block.lists))
+            if block.tier != GUARDED:  # whose memory is in use until it leaves the quarantine
+                log_event(&self.log, Event(-<int64_t>block.size, block.address, block.lists))
 
     cdef void put_back(self, Block* block) noexcept:
         if block.tier == SLOT:

@@ -11,6 +11,7 @@ from ..blocks.nodes cimport (
     FREE,
     IN_USE,
     PARKED,
+    PIECE,
     RESERVE,
     SINGLE,
     SLACK,
@@ -112,7 +113,7 @@ cdef class Rehearsal:
                 last.after = copy
             self.heap.engine.tier_bytes[block.tier] += block.size
             self.heap.reserved_bytes += block.size
-            if block.state == IN_USE:
+            if block.state in (IN_USE, PIECE):  # the latter holds a guarded block
                 self.heap.lend(copy)
             elif block.state == SLACK:
                 self.heap.engine.slack_bytes += block.size

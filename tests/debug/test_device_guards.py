@@ -385,3 +385,15 @@ def test_a_cache_hit_makes_one_launch(gpu, pool):
     for _ in range(10):
         pool.malloc(60 * MIB)
     assert gpu.calls["scan"] - before == 10
+
+
+def test_a_loop_settles_in_less_room_than_all_its_sizes_need(make_gpu):
+    pool = make_gpu(1500 * MIB).pool(debug=True)
+
+    def calls_of_a_pass():
+        before = pool.stats().driver_allocations
+        for step in range(20):
+            pool.malloc(int(70 * 1.1**step) * MIB + 300 * MIB * (step % 2))
+        return pool.stats().driver_allocations - before
+
+    assert [calls_of_a_pass() for _ in range(8)][-3:] == [0, 0, 0]
