@@ -50,6 +50,8 @@ def _find_originals() -> dict[str, Any] | None:
     unknown = [name for name in originals if _parameters(originals[name]) != _PARAMETERS[name]]
     if not hasattr(getattr(cupy._core, "syncdetect", None), "_declare_synchronize"):
         unknown.append("syncdetect")
+    if not hasattr(cupy.cuda.pinned_memory, "_add_to_watch_list"):
+        unknown.append("pinned_memory")
     if unknown:
         warn(f"transfers are left to CuPy, whose `{unknown[0]}` is not as expected")
         return None
