@@ -21,7 +21,7 @@ import timeit
 from trials import print_table
 
 OWN, OURS, RMM = "its own", "this pool", "RMM's pool"
-ROUNDS = 7
+ROUNDS = 5
 STEPS = 200
 
 
