@@ -210,7 +210,9 @@ WINE := REQUIRE_CLUSTER= WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all wine
 # That Python starts only if its input and output are pipes.
 WINDOWS_PYTHON := true | $(WINE) $(WINDOWS)/python/python.exe
 
-.PHONY: test-windows
+.PHONY: windows test-windows
+
+windows: $(WINDOWS)/.installed
 
 test-windows $(WINDOWS)/.installed: private SHELL := bash -o pipefail
 

@@ -90,6 +90,7 @@ def test_cuda_refuses_a_stream_the_event_of_another_gpu():
     assert event.done  # and the error is not a lasting one
 
 
+@pytest.mark.needs("captures")
 def test_a_graph_with_a_backward_pass_leaves_later_tensors_alone(program):
     code = """
         weights = torch.ones(1 << 20, device="cuda", requires_grad=True)
@@ -130,7 +131,9 @@ def test_a_block_that_numba_drops_is_not_reused_under_its_kernel(program):
     assert program(code) == "1.0\n"
 
 
-@pytest.mark.parametrize("kind", ["malloc", "vmm"])
+@pytest.mark.parametrize(
+    "kind", ["malloc", pytest.param("vmm", marks=pytest.mark.needs("virtual memory"))]
+)
 def test_another_process_opens_numbas_handle(program, kind):
     code = """
         import multiprocessing
