@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from cupy_pools._base.optional_packages import import_cupy
 from cupy_pools._base.sizes import MIB
 from cupy_pools._driver.contexts import on_device
+from cupy_pools._pools.device import MemoryPool
 from cupy_pools._pools.pinned import PinnedMemoryPool
 from cupy_pools._transfers.results import ALWAYS_NEW_PAGES, Results
 from cupy_pools._transfers.staging import Staging
@@ -28,7 +29,7 @@ class Transfers:
         self.pool = pool
         self._cupy: Any = import_cupy()
         self._cupys_get = cupys_get
-        self._managed_allocator: object = None
+        self._managed_allocator = 0  # its id, so as not to keep its memory alive
         self._results = pool._traffic.results = Results()
 
     @functools.cached_property
@@ -61,11 +62,14 @@ class Transfers:
         device = staging.driver.current_device()
         stream = staging.driver.current_stream(device)
         allocator = self._cupy.cuda.get_allocator()
-        if allocator == self._managed_allocator or not staging.accepts(source, stream, device):
+        owner = getattr(allocator, "__self__", allocator)
+        if id(owner) == self._managed_allocator or not staging.accepts(source, stream, device):
             return NotImplemented
         target = self._cupy.ndarray(source.shape, np.asarray(source, dtype).dtype, order=order)
         if not staging.is_on_device(target):
-            self._managed_allocator = allocator  # or each call would allocate twice
+            # A second allocation in each call is cheap only on our pool, which may overflow.
+            if not isinstance(owner, MemoryPool):
+                self._managed_allocator = id(owner)
             return NotImplemented
         if not staging.upload(source, target, stream, waits=bool(wait)):
             return NotImplemented

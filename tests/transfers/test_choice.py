@@ -146,6 +146,20 @@ def test_cupy_gets_managed_arrays(machine):
     assert len(machine._memory) == allocations  # none beside the one that CuPy would make
 
 
+def test_one_array_in_host_pages_does_not_end_the_staging(machine):
+    class Overflowing(cupy_pools.MemoryPool):
+        def malloc(self, nbytes):
+            pointer = machine.allocate(nbytes)
+            if not machine.left_to_cupy:
+                machine.gpu.copies.managed.add(pointer.ptr)
+            return pointer
+
+    cupy.cuda.set_allocator(Overflowing().malloc)
+    cupy.asarray(SQUARE)
+    assert np.array_equal(cupy.asarray(SQUARE).get(), SQUARE)
+    assert machine.left_to_cupy == ["array"]
+
+
 def test_cupy_gets_what_is_captured(machine):
     with machine.gpu.stream() as stream:
         stream.begin_capture()
