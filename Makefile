@@ -91,11 +91,12 @@ stubtest: $(VENV)/.installed $(VENV)/.lint $(CUPY)
 		--allowlist tests/stubtest_allowlist.txt --ignore-unused-allowlist \
 		$$(find cupy_pools/_native -name '*.pyi' ! -name 'win_*' | sed 's/\.pyi$$//; s,/,.,g')
 
-# Python leaks by design, so leaks are left to the pool's own check().
+# Python leaks by design, so leaks are left to the pool's own check(). With a larger
+# quarantine, the run takes a third longer.
 sanitize: $(SANITIZED)/.installed $(VENV)/.installed test-packages
 	PYTHONPATH=$(abspath $(SANITIZED)) PYTHONMALLOC=malloc \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0:allocator_may_return_null=1:malloc_context_size=2 \
+	ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0:allocator_may_return_null=1:malloc_context_size=2:quarantine_size_mb=16 \
 	$(PYTEST) $(if $(HAS_DRIVER),-n 0) --capture=sys -m "not no_engine" $(TESTS)
 
 # Only the copier's threads work without the GIL. Some kernels' random addresses upset the tool.
