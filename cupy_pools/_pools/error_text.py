@@ -10,6 +10,7 @@ from cupy_pools._native.core.snapshots import read_counters, segment_blocks
 from cupy_pools._native.heap.request import Request
 from cupy_pools._pools.holders import Holder
 from cupy_pools._pools.memory_by_site import Holding, describe, from_rows, listing
+from cupy_pools._pools.other_caches import started_pytorch
 
 # CUDA cannot tell this process's own context and libraries from what others hold.
 _CONTEXT_DIVISOR = 32  # of the card
@@ -24,6 +25,7 @@ _DROP_SHARING_GRAPHS = (
     "Drop the graphs that you no longer launch, and capture the largest first. "
     "Only temporaries are shared, and only between captures of the same code."
 )
+_PYTORCHS_GRAPHS = " PyTorch's graphs never share their tensors, so only dropping them helps."
 _PLAIN_BUFFERS = " Buffers for MPI or CUDA IPC must then come from a second, plain pool."
 _FREE_OTHERS = (
     "Free what other processes and libraries hold. A callback given to "
@@ -41,7 +43,7 @@ class Shortage:
     rounding: int
     largest_free: int
     graphs: int
-    graphs_share: bool
+    about_graphs: str
     limit: int
     driver_free: int
     outside: int  # neither free nor this pool's
@@ -73,7 +75,7 @@ class Shortage:
             rounding=rounding,
             largest_free=counters["largest_free_bytes"],
             graphs=counters["graph_bytes"],
-            graphs_share=pool.parked.shares_temporaries,
+            about_graphs=_advice_on_graphs(pool),
             limit=counters["limit_bytes"],
             driver_free=driver_free,
             outside=max(total - driver_free - counters["reserved_bytes"], 0),
@@ -104,8 +106,7 @@ class Shortage:
             "held by others": format_size(others),
         }
         summary = ", ".join(" ".join(figure) for figure in figures.items()) + "."
-        about_graphs = _DROP_SHARING_GRAPHS if self.graphs_share else _DROP_GRAPHS
-        graphs = Holder("CUDA graphs", self.graphs, True, about_graphs)
+        graphs = Holder("CUDA graphs", self.graphs, True, self.about_graphs)
         rest = Holder("other processes and libraries, and CUDA", others, False, _FREE_OTHERS)
         lines = [
             f"{format_size(holder.nbytes)}: {holder.name}"
@@ -172,6 +173,11 @@ class Shortage:
             yield others.advice
         needed = self.live + self.rounding + self.requested
         yield f"Drop arrays or use smaller ones: the job needs at least {format_size(needed)}."
+
+
+def _advice_on_graphs(pool: DeviceCore) -> str:
+    advice = _DROP_SHARING_GRAPHS if pool.parked.shares_temporaries else _DROP_GRAPHS
+    return advice if started_pytorch() is None else advice + _PYTORCHS_GRAPHS
 
 
 def _largest_first(holders: Sequence[Holder]) -> list[Holder]:

@@ -43,13 +43,13 @@ def drop_plans(core: DeviceCore) -> int:
     return sum(sizes.values())
 
 
-def _started_pytorch() -> Any:
+def started_pytorch() -> Any:
     cuda = sys.modules.get("torch.cuda")
     return cuda if getattr(cuda, "is_initialized", bool)() else None
 
 
 def bytes_of_pytorch(core: DeviceCore) -> int:
-    if (cuda := _started_pytorch()) is not None:
+    if (cuda := started_pytorch()) is not None:
         with contextlib.suppress(RuntimeError):  # a plugged-in allocator keeps no figures
             return int(cuda.memory_reserved(core.device))
     return 0
@@ -57,7 +57,7 @@ def bytes_of_pytorch(core: DeviceCore) -> int:
 
 def flush_pytorch(core: DeviceCore) -> int:
     """Return the bytes."""
-    held, cuda = bytes_of_pytorch(core), _started_pytorch()
+    held, cuda = bytes_of_pytorch(core), started_pytorch()
     if not held or core.is_capturing() or cuda.is_current_stream_capturing():
         return 0
     with contextlib.suppress(RuntimeError):  # it may refuse beside another thread's capture

@@ -268,6 +268,22 @@ def test_no_graph_overwrites_the_result_of_another_model(gpu, plug):
     stream.end_capture()
 
 
+@pytest.mark.parametrize("protect_graphs", [True, "share"])
+def test_the_advice_on_its_graphs_is_to_drop_them(gpu, plug, monkeypatch, protect_graphs):
+    pool, stream = gpu.pool(limit=12 * MIB, protect_graphs=protect_graphs), Stream(gpu)
+    torch = plug(pool)
+    cuda = make_torch(is_initialized=True).cuda
+    cuda.memory_reserved = lambda _device: 0
+    monkeypatch.setitem(sys.modules, "torch.cuda", cuda)
+    stream.begin_capture()
+    torch.temporary(8 * MIB, stream.ptr)
+    graph = stream.end_capture()
+    with pytest.raises(RuntimeError, match="only dropping them helps"):
+        torch.empty(8 * MIB)
+    del graph
+    assert torch.empty(8 * MIB)
+
+
 def test_a_capture_is_refused_if_the_pool_would_not_protect_it(gpu, plug):
     torch, stream = plug(gpu.pool(protect_graphs=False)), Stream(gpu)
     torch.temporary(MIB, stream.ptr)
