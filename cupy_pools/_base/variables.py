@@ -9,6 +9,7 @@ TRANSFERS_VARIABLE = PREFIX + "TRANSFERS"
 PYTHON_VARIABLE = "_CUPY_POOLS_PYTHON"
 TRACE_PATH_VARIABLE = "_CUPY_POOLS_TRACE"
 TORCH_VARIABLE = "_CUPY_POOLS_TORCH"
+REPORT_OWNER_VARIABLE = "_CUPY_POOLS_REPORT"  # the program's process id, and its report's file
 PROGRAM_VARIABLE = "_CUPY_POOLS_PROGRAM"  # holds the descriptor of the trace, or NO_TRACE
 NO_TRACE = "-"  # Windows removes a variable that is set to ""
 

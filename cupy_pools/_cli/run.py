@@ -3,12 +3,14 @@
 import os
 import sys
 
-from cupy_pools._base.output import choose_destination, is_stream, own_path
+from cupy_pools._base.output import choose_destination, is_stream, own_path, worker_path
 from cupy_pools._base.overwriting import is_among
 from cupy_pools._base.variables import (
     NO_TRACE,
     PROGRAM_VARIABLE,
     PYTHON_VARIABLE,
+    REPORT_OWNER_VARIABLE,
+    REPORT_VARIABLE,
     TORCH_VARIABLE,
     TRACE_PATH_VARIABLE,
 )
@@ -94,6 +96,8 @@ def prepare(words: list[str]) -> list[str]:
     is_file = isinstance(report, str) and not is_stream(report)
     if is_file and is_among(own_path(str(report)), line.program):
         raise ValueError(f"the report {report!r} is a program or its input")
+    if is_file:
+        _claim_report(str(report))
     trace = open_requested_trace(line.given.get("trace"), line.program)
     passed = "" if trace is None else trace.hand_over()
 
@@ -109,6 +113,14 @@ def prepare(words: list[str]) -> list[str]:
         os.environ[TORCH_VARIABLE] = "1"
     needs_kind = line.kind != "--" or _is_flag(line.program[0])
     return [sys.executable, *flags, *_outer_tool(), *[line.kind] * needs_kind, *line.program]
+
+
+def _claim_report(path: str) -> None:
+    """A `run` among another's workers inherits its report, which each would overwrite."""
+    owner, _, claimed = os.environ.get(REPORT_OWNER_VARIABLE, "").partition(" ")
+    if claimed == path and owner != str(os.getpid()):
+        os.environ[REPORT_VARIABLE] = worker_path(path) or path
+    os.environ[REPORT_OWNER_VARIABLE] = f"{os.getpid()} {path}"
 
 
 def _check_program(line: _CommandLine) -> None:

@@ -87,7 +87,8 @@ class _Process:
             self._owe_report()
 
     def _install(self) -> None:
-        from cupy_pools._install import install
+        # This loads every public name, which a finalizer could not do at shutdown.
+        from cupy_pools import install
 
         self._start_trace()
         install(report=self._destination)

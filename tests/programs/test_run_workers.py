@@ -36,6 +36,39 @@ def test_workers_are_held_to_the_limit_and_helpers_write_nothing(python, tmp_pat
     assert len(os.listdir(tmp_path)) == 2 + 2 * len(methods)
 
 
+SWEEP = """
+import subprocess, sys
+job = "import sys, cupy_pools as c; pool = c.HostMemoryPool(); pool.malloc(int(sys.argv[1]))"
+for size, flags in ((512, []), (1024, []), (2048, ["--report", "own.json"])):
+    command = [sys.executable, "-m", "cupy_pools", "run", *flags, "-c", job, str(size)]
+    subprocess.run(command, check=True)
+"""
+
+
+@pytest.mark.no_cupy
+def test_a_run_inside_a_run_leaves_that_ones_report_alone(python, tmp_path):
+    result = python(*RUN, "--report", "r.json", "-c", SWEEP)
+    assert (result.returncode, result.stderr) == (0, "")
+    peaks = {
+        path.name: [pool["peak_live_bytes"] for pool in json.loads(path.read_text())["pools"]]
+        for path in tmp_path.glob("*.json")
+    }
+    assert (peaks.pop("r.json"), peaks.pop("own.json")) == ([], [2048])
+    assert sorted(peaks.values()) == [[512], [1024]]
+
+
+def test_a_finalizer_may_be_the_first_to_use_a_public_name(python):
+    code = """
+import cupy, cupy_pools
+class Late:
+    def __del__(self, package=cupy_pools):
+        print(package.record_stream.__name__)
+late = Late()
+"""
+    result = python(*RUN, "--no-report", "-c", code)
+    assert (result.stdout, result.stderr) == ("record_stream\n", "")
+
+
 FORKS = """
 import os, cupy_pools
 inherited = cupy_pools.HostMemoryPool()

@@ -57,7 +57,7 @@ PYTHON_LAYERS: dict[str, set[str]] = {
     "_traces": _POOLS_AND_ABOVE | {"_simulator"},
     **dict.fromkeys(["_install", "_plot", "_c_interface"], _FEATURES_AND_ABOVE),
     **dict.fromkeys(["ipc", "mpi", "dask", "numba", "torch", "_cli", "__init__"], _ALL_ABOVE),
-    "_run": _FEATURES_AND_ABOVE | {"_install", "torch"},
+    "_run": _FEATURES_AND_ABOVE | {"_install", "torch", "__init__"},
 }
 
 LAYERS = NATIVE_LAYERS | PYTHON_LAYERS
