@@ -7,13 +7,19 @@ from cupy.cuda.memory import MemoryPointer, UnownedMemory
 
 cimport cython
 from cpython.object cimport PyObject
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cupy.cuda.memory cimport BaseMemory
 
 from ..blocks.nodes cimport Block, round_up
 from ..core.device cimport DeviceCore
 from .cupy_allocator cimport HandleFactory, drop, upstream_attribute
 from .pointer_layout cimport PointerLayout, new_untracked
+
+cdef extern from "Python.h":
+    """
+    #define new_unfilled(type) PyObject_New(PyObject, (PyTypeObject *)(type))
+    """
+    object new_unfilled(void* cls)
 
 cdef object pointer_type = MemoryPointer
 cdef object sample_pointer = MemoryPointer(UnownedMemory(0, 0, None, 0), 0)
@@ -24,10 +30,10 @@ cdef object sample_pointer = MemoryPointer(UnownedMemory(0, 0, None, 0), 0)
 cdef class PooledMemory(BaseMemory):
     """A block of a `cupy_pools.MemoryPool`, which returns to the pool when this dies."""
 
-    cdef DeviceCore pool
+    cdef PyObject* pool  # owned; Cython could not fill a typed field of an unfilled object
     cdef Block* block
 
-    def __init__(self):
+    def __cinit__(self):
         raise TypeError("only a pool creates PooledMemory")
 
     def free(self):
@@ -35,23 +41,26 @@ cdef class PooledMemory(BaseMemory):
         release(self)
 
     def __dealloc__(self):
-        release(self)
+        try:
+            release(self)
+        finally:
+            Py_XDECREF(self.pool)
 
     @property
     def identity(self):
-        return upstream_attribute(self.pool, self.block, "identity")
+        return upstream_attribute(<DeviceCore>self.pool, self.block, "identity")
 
     @property
     def prefetch(self):
-        return upstream_attribute(self.pool, self.block, "prefetch")
+        return upstream_attribute(<DeviceCore>self.pool, self.block, "prefetch")
 
     @property
     def advise(self):
-        return upstream_attribute(self.pool, self.block, "advise")
+        return upstream_attribute(<DeviceCore>self.pool, self.block, "advise")
 
     def _record_stream(self, stream):
         if self.block != NULL:
-            self.pool.record_stream(self.block, stream)
+            (<DeviceCore>self.pool).record_stream(self.block, stream)
 
 
 cdef inline int release(PooledMemory memory) except -1:
@@ -59,7 +68,7 @@ cdef inline int release(PooledMemory memory) except -1:
     if block != NULL:
         memory.block = NULL
         memory.ptr = 0
-        drop(memory.pool, block, <size_t><void*>memory)
+        drop(<DeviceCore>memory.pool, block, <size_t><void*>memory)
     return 0
 
 
@@ -79,8 +88,12 @@ cdef inline point_to(BaseMemory memory):
 @cython.final
 cdef class FastHandles(HandleFactory):
     cdef make(self, DeviceCore pool, size_t size):
-        cdef PooledMemory memory = PooledMemory.__new__(PooledMemory)
-        memory.pool = pool
+        # `__new__` would go through CuPy's base class, to clear what is then overwritten.
+        cdef PooledMemory memory = <PooledMemory>new_unfilled(<void*>PooledMemory)
+        Py_INCREF(pool)
+        memory.pool = <PyObject*>pool
+        memory.block = NULL
+        memory.ptr = 0
         memory.size = round_up(size)
         memory.device_id = pool.device
         if size:

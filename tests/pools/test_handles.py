@@ -1,5 +1,8 @@
 """What CuPy sees of the pool, with the fast handles and with the portable ones."""
 
+import gc
+import sys
+
 import cupy
 import numpy as np
 import pytest
@@ -82,6 +85,26 @@ def test_free_returns_the_block_once(gpu):
     pointer.mem.free()
     del pointer
     assert pool.used_bytes() == 512
+
+
+def test_a_handle_holds_its_pool_exactly_as_long_as_it_lives(make_gpu):
+    pool = make_gpu(4 * MIB).pool()
+    core = pool._current()
+    pool.malloc(100)
+    before = sys.getrefcount(core)
+    pointers = [pool.malloc(0), pool.malloc(100), pool.malloc(100)]
+    pointers[-1].mem.free()
+    assert sys.getrefcount(core) == before + 3
+    with pytest.raises(MemoryError):
+        pool.malloc(8 * MIB)
+    del pointers
+    gc.collect()
+    assert sys.getrefcount(core) == before
+
+
+def test_only_a_pool_makes_a_fast_handle():
+    with pytest.raises(TypeError, match="only a pool"):
+        cupy_fast_handles.PooledMemory.__new__(cupy_fast_handles.PooledMemory)
 
 
 def test_every_hook_fires_with_cupys_arguments(gpu):
