@@ -1,5 +1,5 @@
 # `make test-arm` runs this from the checkout, and gives it BUILDER and COMPILED.
-TESTS ?= tests/engine tests/linux tests/debug/test_host_guards.py \
+TESTS ?= tests/engine tests/linux tests/debug/test_host_guards.py tests/transfers \
 	$(wildcard tests/pools/test_host_* tests/pools/test_numpy_* tests/pools/test_pinned_*)
 
 SHELL := bash
