@@ -119,7 +119,7 @@ def _claim_report(path: str) -> None:
     """A `run` among another's workers inherits its report, which each would overwrite."""
     owner, _, claimed = os.environ.get(REPORT_OWNER_VARIABLE, "").partition(" ")
     if claimed == path and owner != str(os.getpid()):
-        os.environ[REPORT_VARIABLE] = worker_path(path) or path
+        path = os.environ[REPORT_VARIABLE] = worker_path(path) or path
     os.environ[REPORT_OWNER_VARIABLE] = f"{os.getpid()} {path}"
 
 

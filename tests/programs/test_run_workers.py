@@ -46,15 +46,21 @@ for size, flags in ((512, []), (1024, []), (2048, ["--report", "own.json"])):
 
 
 @pytest.mark.no_cupy
-def test_a_run_inside_a_run_leaves_that_ones_report_alone(python, tmp_path):
-    result = python(*RUN, "--report", "r.json", "-c", SWEEP)
+@pytest.mark.parametrize("between", [0, 1])
+def test_a_run_inside_a_run_leaves_that_ones_report_alone(python, tmp_path, between):
+    relay = (
+        "-c",
+        "import subprocess, sys; subprocess.run([sys.executable, *sys.argv[1:]])",
+        *RUN,
+    )
+    result = python(*RUN, "--report", "r.json", *relay * between, "-c", SWEEP)
     assert (result.returncode, result.stderr) == (0, "")
     peaks = {
         path.name: [pool["peak_live_bytes"] for pool in json.loads(path.read_text())["pools"]]
         for path in tmp_path.glob("*.json")
     }
     assert (peaks.pop("r.json"), peaks.pop("own.json")) == ([], [2048])
-    assert sorted(peaks.values()) == [[512], [1024]]
+    assert sorted(peaks.values()) == [[]] * between + [[512], [1024]]
 
 
 def test_a_finalizer_may_be_the_first_to_use_a_public_name(python):
