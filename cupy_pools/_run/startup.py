@@ -7,6 +7,7 @@ each import adds to the start of every process. So these modules import only wha
 loaded by then or has built in. The rest is imported late, or for typing alone.
 """
 
+import atexit
 import os
 import sys
 
@@ -87,9 +88,9 @@ class _Process:
             self._owe_report()
 
     def _install(self) -> None:
-        # This loads every public name, which a finalizer could not do at shutdown.
-        from cupy_pools import install
+        from cupy_pools._install import install
 
+        atexit.register(_load_names_for_finalizers)
         self._start_trace()
         install(report=self._destination)
         self._is_installed = True
@@ -127,6 +128,14 @@ class _Process:
             self._report_as_worker()
         if self._is_installed:
             self._start_trace()
+
+
+def _load_names_for_finalizers() -> None:
+    """They cannot import at shutdown. Only a program that has the package pays for this."""
+    package = sys.modules["cupy_pools"]
+    modules = [module for module in list(sys.modules.values()) if type(module) is type(sys)]
+    if any(value is package for module in modules for value in list(vars(module).values())):
+        from cupy_pools import install  # noqa: F401  (any name loads them all)
 
 
 def _serve_torch() -> None:

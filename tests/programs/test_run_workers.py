@@ -75,6 +75,12 @@ late = Late()
     assert (result.stdout, result.stderr) == ("record_stream\n", "")
 
 
+def test_a_program_without_the_package_does_not_load_its_other_features(python, tmp_path):
+    (tmp_path / "resource.py").write_text("print('mistaken for the standard module')")
+    result = python(*RUN, "--no-report", "-c", "import cupy")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
 FORKS = """
 import os, cupy_pools
 inherited = cupy_pools.HostMemoryPool()
