@@ -8,7 +8,8 @@ from cupy_pools._backings.overflow_host import HostMemory
 from cupy_pools._base.options import MaxIdle
 from cupy_pools._base.sizes import Size
 from cupy_pools._driver.interface import Memory
-from cupy_pools._native.core.device import DeviceCore, ReleaseGuard
+from cupy_pools._native.core.device import DeviceCore
+from cupy_pools._native.core.release_guard import ReleaseGuard
 from cupy_pools._native.heap.request import Request
 
 

@@ -28,7 +28,8 @@ from cupy_pools._driver.contexts import on_used_device
 from cupy_pools._driver.discovery import start_cuda
 from cupy_pools._driver.interface import Driver
 from cupy_pools._native.core import check
-from cupy_pools._native.core.device import DeviceCore, ReleaseGuard
+from cupy_pools._native.core.device import DeviceCore
+from cupy_pools._native.core.release_guard import ReleaseGuard
 from cupy_pools._native.core.snapshots import live_blocks, read_counters
 from cupy_pools._native.driver.streams import Streams
 from cupy_pools._native.usage.block_origins import BlockOrigins

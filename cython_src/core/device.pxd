@@ -9,12 +9,7 @@ from ..heap.parked_blocks cimport ParkedBlocks
 from ..support.python_api cimport dict_length, list_length
 from ..usage.block_origins cimport BlockOrigins
 from .guards cimport Guards
-
-
-cdef class ReleaseGuard:
-    cdef public bint has_streams
-    cdef public bint is_crowded
-    cdef public ReleaseGuard companion
+from .release_guard cimport ReleaseGuard
 
 
 cdef class DeviceCore:

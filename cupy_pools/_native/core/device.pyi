@@ -2,18 +2,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from cupy_pools._native.core.guards import Guards
+from cupy_pools._native.core.release_guard import ReleaseGuard
 from cupy_pools._native.driver.streams import Streams
 from cupy_pools._native.heap.heap import Heap
 from cupy_pools._native.heap.parked_blocks import ParkedBlocks
 from cupy_pools._native.heap.request import Request
 from cupy_pools._native.usage.block_origins import BlockOrigins
-
-class ReleaseGuard:
-    has_streams: bool
-    is_crowded: bool
-    companion: ReleaseGuard | None
-    def may_release(self) -> bool: ...
-    def may_wait_rarely(self) -> bool: ...
 
 class DeviceCore:
     device: int

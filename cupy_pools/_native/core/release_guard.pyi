@@ -1,0 +1,6 @@
+class ReleaseGuard:
+    has_streams: bool
+    is_crowded: bool
+    companion: ReleaseGuard | None
+    def may_release(self) -> bool: ...
+    def may_wait_rarely(self) -> bool: ...
