@@ -15,7 +15,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from cupy_pools._driver.contexts import on_device
-from cupy_pools._driver.interface import Driver, Range, Reporter
+from cupy_pools._driver.interface import Driver, Range
 from cupy_pools._driver.pinning import MAPPED, PORTABLE
 
 SOURCE = r"""
@@ -33,12 +33,23 @@ __device__ void swap_in_if_lower(u64* cell, u64 value) {
 }
 #endif
 
+// Each block takes one piece of one range, so a guard costs one block beside a large array.
+#define PIECE 16384ULL
+
 extern "C" __global__ void scan(const Batch batch) {
-    const Range range = batch.ranges[blockIdx.y];
+    u64 piece = blockIdx.x;
+    int index = 0;
+    for (; index < 16; ++index) {
+        const u64 pieces = (batch.ranges[index].length + 15) / PIECE + 1;
+        if (piece < pieces) break;
+        piece -= pieces;
+    }
+    if (index == 16) return;
+    const Range range = batch.ranges[index];
     const u64 end = range.start + range.length, word = range.byte * 0x0101010101010101ULL;
-    const u64 step = 16ULL * gridDim.x * blockDim.x;
-    u64 at = (range.start & ~15ULL) + 16ULL * (blockIdx.x * blockDim.x + threadIdx.x);
-    for (; at < end; at += step) {
+    const u64 from = (range.start & ~15ULL) + piece * PIECE;
+    const u64 to = from + PIECE < end ? from + PIECE : end;
+    for (u64 at = from + 16 * threadIdx.x; at < to; at += 16 * blockDim.x) {
         if (at >= range.start && at + 16 <= end) {
             if (!range.cell) {
                 *(ulonglong2*)at = make_ulonglong2(word, word);
@@ -63,8 +74,8 @@ extern "C" __global__ void scan(const Batch batch) {
 """
 _RANGES = 16  # in a batch
 _BATCH = np.dtype(f"V{8 + 32 * _RANGES}")
-_THREADS, _MOST_BLOCKS = 256, 1024
-_BYTES_PER_BLOCK = _THREADS * 16 * 4
+_PIECE = 16384
+_THREADS = 128  # HIP allows 2**32 in a launch, which then cover 512 GiB
 
 # Checks take the cells in turn, of which there are many more than CUDA queues launches.
 # A cell gets the lowest address that differs. The first tells whether any has one.
@@ -81,7 +92,7 @@ class KernelScanner:
     def __init__(self, driver: Driver, device: int) -> None:
         self._driver, self._device = driver, device
         self._loaded: list[tuple[Any, Any, int, Any]] = []  # threads that race use the first
-        self._checks: dict[int, tuple[int, int, Reporter]] = {}  # by cell
+        self._checks: dict[int, Range] = {}  # by cell
         self._spare_events: list[Any] = []
         self._turns = itertools.cycle(range(1, _CELLS))
 
@@ -128,27 +139,29 @@ class KernelScanner:
     def _launch(self, ranges: Sequence[Range], stream: Any) -> None:
         kernel, _, address, _ = self._loaded[0]
         for first in range(0, len(ranges), _RANGES):
-            batch, longest = ranges[first : first + _RANGES], 0
+            batch, total = ranges[first : first + _RANGES], 0
             words = [address]
-            for start, length, byte, reporter in batch:
+            for one in batch:
+                start, length, byte, reporter = one
                 cell = 0
                 if reporter is not None:
                     cell = next(self._turns)
                     if cell % _CELLS_PER_POLL == 0:
                         self.poll()
-                    self._checks[cell] = start, start + length, reporter
+                    self._checks[cell] = one
                 words += start, length, byte, cell
-                longest = max(longest, length)
+                total += length
             packed = array.array("Q", words).tobytes().ljust(_BATCH.itemsize, b"\0")
-            grid = (min(longest // _BYTES_PER_BLOCK + 1, _MOST_BLOCKS), len(batch))
+            grid = (total // _PIECE + 1 + len(batch),)  # no fewer than the pieces
             kernel(grid, (_THREADS,), (np.frombuffer(packed, _BATCH),), stream=stream)
 
     def poll(self) -> None:
         if not self._loaded or (cells := self._loaded[0][3])[0] == _EMPTY:
             return
         cells[0] = _EMPTY
-        for cell, (start, end, reporter) in list(self._checks.items()):
+        for cell, (start, length, _, reporter) in list(self._checks.items()):
             if (address := cells[cell]) != _EMPTY:
                 cells[cell] = _EMPTY
-                if start <= address < end:  # or its stream has stood still for a whole turn
+                # Any other address is from a stream that has stood still for a whole turn.
+                if reporter is not None and start <= address < start + length:
                     reporter.report(address)

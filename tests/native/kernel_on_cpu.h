@@ -1,9 +1,9 @@
 // Enough of CUDA to run the threads of debug mode's kernel one by one, last first.
 #define __global__
 #define __device__
-struct Index { unsigned x, y; };
+struct Index { unsigned x; };
 struct alignas(16) ulonglong2 { unsigned long long x, y; };
-static Index gridDim, blockDim, blockIdx, threadIdx;
+static Index blockDim, blockIdx, threadIdx;
 
 static ulonglong2 make_ulonglong2(unsigned long long x, unsigned long long y) { return {x, y}; }
 static void __threadfence_system() {}
@@ -17,10 +17,9 @@ static unsigned long long atomicCAS_system(unsigned long long* cell, unsigned lo
 
 #include KERNEL
 
-extern "C" void launch(unsigned x, unsigned y, unsigned threads, const Batch* batch, long size) {
+extern "C" void launch(unsigned blocks, unsigned threads, const Batch* batch, long size) {
     if (size != sizeof(Batch)) __builtin_trap();
-    gridDim = {x, y}, blockDim = {threads, 1};
-    for (blockIdx.y = y; blockIdx.y--;)
-        for (blockIdx.x = x; blockIdx.x--;)
-            for (threadIdx.x = threads; threadIdx.x--;) scan(*batch);
+    blockDim.x = threads;
+    for (blockIdx.x = blocks; blockIdx.x--;)
+        for (threadIdx.x = threads; threadIdx.x--;) scan(*batch);
 }

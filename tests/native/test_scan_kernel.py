@@ -33,7 +33,6 @@ def scanner(gpu, library, monkeypatch):
 
     monkeypatch.setattr("cupy.RawKernel", Kernel)
     monkeypatch.setattr("cupy.cuda.Stream", lambda non_blocking: None)
-    monkeypatch.setattr(module, "_MOST_BLOCKS", 3)  # so that threads loop
     return module.KernelScanner(gpu, 0)
 
 
@@ -64,6 +63,19 @@ def test_fills_and_checks_agree_with_numpy(scanner):
     assert check() == firsts
     memory[:] = expected
     assert check() == []
+
+
+@pytest.mark.parametrize("count", [1, 2, 16])
+@pytest.mark.parametrize("excess", [-16, -15, -1, 0, 1])
+@pytest.mark.parametrize("offset", [0, 1, 15])
+def test_ranges_that_end_near_a_piece_get_all_their_blocks(scanner, count, excess, offset):
+    memory, expected = np.zeros((2, (2 * count + 1) * module._PIECE), "u1")
+    base, length = memory.ctypes.data, module._PIECE + excess
+    starts = [-base % 16 + offset + 2 * module._PIECE * index for index in range(count)]
+    for start in starts:
+        expected[start : start + length] = 7
+    scanner.run([(base + start, length, 7, None) for start in starts], True)
+    assert np.array_equal(memory, expected)
 
 
 def reporters_of(found, count):
