@@ -2,7 +2,7 @@
 
     python benchmarks/adaptors.py
 
-An allocator is chosen once in a process, so each figure has a process of its own. All start
+An allocator is chosen once in a process, so each figure has processes of its own. All start
 side by side, and then take turns. Exits with 1 if training on the pool gives other losses than
 on PyTorch's allocator.
 """
@@ -22,7 +22,8 @@ from trials import print_table
 
 OWN, OURS, RMM = "its own", "this pool", "RMM's pool"
 ROUNDS = 5
-STEPS = 200
+STEPS = 100
+COPIES = {"training_step": 3}  # processes differ by about as much as the allocators do
 
 
 def start_rmm():
@@ -130,13 +131,18 @@ def main():
     rows, same_losses = [["", *allocators]], True
     with contextlib.ExitStack() as stack:
         workers = {
-            case: [stack.enter_context(start_worker(case, one)) for one in allocators]
+            case: [
+                stack.enter_context(start_worker(case, one))
+                for one in allocators * COPIES.get(case, 1)
+            ]
             for case in CASES
         }
         for worker in itertools.chain(*workers.values()):
             worker.stdout.readline()
         for case, rivals in workers.items():
-            rounds = [list(map(take_turn, rivals)) for _ in range(ROUNDS)]
+            turns = [take_turn(worker) for worker in rivals * ROUNDS]
+            count = len(allocators)
+            rounds = [turns[first : first + count] for first in range(0, len(turns), count)]
             same_losses &= all(row[0].get("losses") == row[1].get("losses") for row in rounds)
             columns = zip(*rounds, strict=True)
             times = [statistics.median(one["seconds"] for one in column) for column in columns]
