@@ -66,7 +66,9 @@ def page_for(size: int, capacity: int, live_blocks: int, flushed: float) -> int:
     """Return the size of the pages with which the arena grows for a block."""
     pages_per_card = max(_PAGES_PER_LIVE_BLOCK * live_blocks, _FEWEST_PAGES_PER_CARD)
     page = min(size // _PAGES_PER_BLOCK, capacity // pages_per_card)
-    page = max(page, min(size, capacity // _MOST_PAGES_PER_CARD))
+    page = max(page, capacity // _MOST_PAGES_PER_CARD)
+    if size <= capacity // _FEWEST_PAGES_PER_CARD:  # a stitch can take its hole whole
+        page = round_up(size, GRANULE)
     coarsening = min(1 + _COARSENING_PER_CARD * flushed / max(capacity, 1), _MOST_COARSENING)
     return _as_page(int(page * coarsening))
 

@@ -103,13 +103,8 @@ class MissHistory:
         self.recent_sizes: collections.deque[int] = collections.deque(maxlen=_SIZES_REMEMBERED)
         self.evicted = 0  # bytes released unasked, ever
         self.steady_peak = 0
-        self._evicted_at_steady_peak = 0
         self._at_steady_peak = (0, 0)  # the counts of allocations and of releases
         self._misses: dict[tuple[int, int], int] = {}  # the bytes evicted before the first
-
-    @property
-    def evicted_since_peak(self) -> int:
-        return self.evicted - self._evicted_at_steady_peak
 
     def is_steady(self, room: Room, least_releases: int) -> bool:
         """Whether the peak has held for half of the job so far, and through these releases."""
@@ -124,7 +119,6 @@ class MissHistory:
     def note_miss(self, size: int, room: Room) -> None:
         if room.peak > self.steady_peak + self.steady_peak // _NEW_PEAK_DIVISOR:
             self.steady_peak = room.peak
-            self._evicted_at_steady_peak = self.evicted
             self._at_steady_peak = room.allocations, room.releases
             self.is_looping = False
         if size < LARGE_REQUEST or not room.has_arena:
@@ -173,7 +167,7 @@ def needs_arena(room: Room, history: MissHistory) -> bool:
     if room.capacity < 2 * room.peak + IDLE_ALLOWANCE:  # so it is not only for `max_idle`
         return True
     bearable = room.capacity // _BUDGET_DIVISOR_BEFORE_ARENA
-    churns = history.evicted_since_peak >= room.peak
+    churns = history.evicted >= room.peak
     return history.is_looping or (churns and _budget(room, _BUDGET_DIVISOR) > bearable)
 
 

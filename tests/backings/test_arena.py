@@ -237,6 +237,14 @@ def test_the_counters_are_the_drivers(gpu, use):
     assert (stats.page_maps - stats.page_unmaps, stats.views) == (len(pages.mapped), 0)
 
 
+def test_arrays_that_are_small_for_the_card_get_one_page_each(make_gpu):
+    pool = make_gpu(4 * GIB, granularity=2 * MIB).pool(backing="vmm")
+    live = [pool.malloc(12 * MIB) for _ in range(300)]
+    assert pool.stats().page_creations == len(live)
+    del live[::2]
+    assert pool.malloc(2 * GIB).mem.size == 2 * GIB
+
+
 def test_free_bytes_counts_what_can_be_stitched(gpu, use):
     pool, _survivors = strand_a_reserve(gpu, use, "vmm")
     assert use(pool, pool.free_bytes()).mem.size == 16 * UNIT

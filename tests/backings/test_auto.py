@@ -51,6 +51,15 @@ def test_a_tight_loop_switches_and_then_calls_no_driver(gpu):
     assert "were being released" in status(pool).switched_because
 
 
+def test_an_array_that_keeps_growing_switches_although_the_card_is_roomy(make_gpu):
+    gpu = make_gpu(16 * GIB, granularity=2 * MIB)
+    pool = gpu.pool(backing="auto")
+    for size in range(150 * MIB, 2 * GIB, 50 * MIB):
+        pool.malloc(size)
+    assert status(pool).in_use == "arena"
+    assert pool.stats().driver_releases <= 8
+
+
 def test_live_blocks_stay_where_they_are(gpu, use):
     pool = gpu.pool(backing="auto")
     kept = use(pool, 50 * MIB)
