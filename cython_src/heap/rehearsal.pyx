@@ -38,6 +38,10 @@ cdef inline bint serves_large_blocks(Segment segment) noexcept:
     return segment.first.tier in (SINGLE, SPLIT, RESERVE)
 
 
+cdef inline bint is_lent(Block* block) noexcept:
+    return block.state in (IN_USE, PIECE)  # the latter holds a guarded block
+
+
 @cython.final
 cdef class Rehearsal:
     """What would happen if the heap trusted a script, and the source had `room` to give.
@@ -113,7 +117,7 @@ cdef class Rehearsal:
                 last.after = copy
             self.heap.engine.tier_bytes[block.tier] += block.size
             self.heap.reserved_bytes += block.size
-            if block.state in (IN_USE, PIECE):  # the latter holds a guarded block
+            if is_lent(block):
                 self.heap.lend(copy)
             elif block.state == SLACK:
                 self.heap.engine.slack_bytes += block.size
@@ -129,7 +133,8 @@ cdef class Rehearsal:
         for number in range(self.script.past.lane_count):
             if block.lists == self.script.past.lanes[number]:
                 return &(<Lane>self.lanes[number]).lists
-        return &(<Lane>self.lanes[0]).lists if block.state == IN_USE else &self.heap.shared
+        # The script may drop a lent block, which needs a lane to go back to.
+        return &(<Lane>self.lanes[0]).lists if is_lent(block) else &self.heap.shared
 
     cdef void list_free_blocks(self, Heap real, Block* block) noexcept:
         """Each list is copied from its end, since its order decides among equal holes."""

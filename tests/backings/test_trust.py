@@ -124,3 +124,25 @@ def test_the_log_wraps_and_rehearsing_stays_cheap(monkeypatch):
             for address in [pool.allocate(size * MIB) for size in sizes]:
                 pool.deallocate(address)
     assert pool.stats().driver_allocations == before
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_forecast_may_drop_a_block_of_a_stream_that_it_never_uses(make_gpu, debug):
+    gpu = make_gpu(4000 * MIB, granularity=2 * MIB)
+    pool = gpu.pool(debug=debug)
+
+    def period():
+        for size in range(100, 140, 2):  # too large to stay in the quarantine
+            pool.malloc(size * MIB)
+            pool.free_all_blocks()
+
+    period()
+    first = pool.malloc(70 * MIB)
+    period()
+    with gpu.stream():
+        second = pool.malloc(70 * MIB)
+    period()
+    del first  # so the forecast expects `second` to go a period from now
+    period()
+    pool.check()
+    assert pool.stats().live_bytes == second.mem.size
