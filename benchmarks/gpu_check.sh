@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds without a network, then runs the tests and benchmarks on this machine's GPU.
 # Needs CuPy, Cython, scikit-build-core, pytest and Hypothesis in the current Python.
+# Numba compiles no kernel under NumPy 2.5, so its tests need an older one.
 # Usage: benchmarks/gpu_check.sh [STEP...]
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -22,10 +23,11 @@ step_gpu_vmm() { PYTEST_ADDOPTS="--backing vmm" step_gpu; }
 # These are among the tests of `gpu`. Here they are listed one by one.
 step_debug() { pytest tests/gpu/test_real_debug.py -vv; }
 # Not among the default steps. Tests of exact addresses, byte counts or waits fail in debug
-# mode, so this one fails only on a finding, or if nothing has passed.
+# mode, so this one fails only on a finding or a crash, or if nothing has passed.
 step_gpu_debug() {
   PYTEST_ADDOPTS="--debug-pools" step_gpu 2>&1 | tee "$site/debug.log"
-  ! grep -q "was written, in a block of" "$site/debug.log" && grep -q " passed" "$site/debug.log"
+  ! grep -qE "was written, in a block of|Fatal Python error|crashed while" "$site/debug.log" &&
+    grep -q " passed" "$site/debug.log"
 }
 on_each_backing() {
   local backing status=0
@@ -65,12 +67,12 @@ numba_outcomes() {
   NUMBA_CUDA_MEMORY_MANAGER=$1 CUPY_POOLS_REPORT=0 "$python" -m unittest \
     numba.cuda.tests.cudadrv.test_{cuda_memory,cuda_ndarray,cuda_array_slicing,host_alloc} \
     numba.cuda.tests.cudapy.test_{array,cuda_array_interface,ipc} 2>&1 |
-    grep -oE '^((FAIL|ERROR): .*|Ran [0-9]+ tests)'
+    grep -oE '^((FAIL|ERROR): .*|Ran [0-9]+ tests)' |
+    grep -v "^FAIL: test_ipc_handle " # it leaves out its handle's offset: see docs/interop.md
 }
 step_numba_suite() {
   numba_outcomes default | tee "$site/numbas_own"
-  # That test leaves out its handle's offset: see docs/interop.md.
-  numba_outcomes cupy_pools.numba | grep -v "^FAIL: test_ipc_handle " >"$site/on_the_pool"
+  numba_outcomes cupy_pools.numba >"$site/on_the_pool"
   grep -q "^Ran [0-9][0-9]" "$site/numbas_own" && diff "$site/numbas_own" "$site/on_the_pool"
 }
 step_overflow() { "$python" benchmarks/programs.py --overflow ${PROGRAMS_ARGS:-}; }

@@ -70,16 +70,19 @@ def differences(ours, theirs):
     return {test: pair for test, pair in pairs.items() if len({*pair} - {"not run"}) == 2}
 
 
-def is_known(test):
+def is_known(test, backing):
     lines = (HERE / "known_differences.txt").read_text().splitlines()
+    if backing == "debug":
+        lines.append("::test_reuse_between_thread$")  # the dropped block is in the quarantine
     return any(re.search(line, test) for line in lines if line and not line.startswith("#"))
 
 
 def report(backing, ours, theirs):
     """Print the differences, and return whether all are known."""
     found = differences(ours, theirs)
+    new = [test for test in found if not is_known(test, backing)]
     for test, (outcome, text) in ours.items():
-        if outcome == "failed" and test in found and not is_known(test):
+        if outcome == "failed" and test in new:
             print(f"\n{test}\n{text[-1500:]}")
     alike = [test for test in ours if ours[test][0] == "failed" and test not in found]
     by_file = collections.Counter(test.partition("::")[0] for test in alike)
@@ -87,8 +90,8 @@ def report(backing, ours, theirs):
     for name, run in ((f"with backing={backing!r}", ours), ("with CuPy's pool", theirs)):
         print(f"{name}: {dict(collections.Counter(outcome for outcome, _ in run.values()))}")
     for test, (with_ours, with_theirs) in found.items():
-        print(f"{'known' if is_known(test) else 'NEW'}: {test}: {with_ours}, not {with_theirs}")
-    return all(map(is_known, found))
+        print(f"{'NEW' if test in new else 'known'}: {test}: {with_ours}, not {with_theirs}")
+    return not new
 
 
 def main():

@@ -69,7 +69,9 @@ def pytest_runtest_logreport(report):
     text = report.longreprtext if not report.passed else ""
     if outcomes.get(report.nodeid, ["passed"])[0] == "passed" or report.failed:
         is_late = report.skipped and "out of time" in text
-        outcomes[report.nodeid] = ["not run" if is_late else report.outcome, text]
+        # Such a test fails for some dtypes, and CuPy's sample of them differs in each process.
+        outcome = "expected to fail" if hasattr(report, "wasxfail") else report.outcome
+        outcomes[report.nodeid] = ["not run" if is_late else outcome, text]
 
 
 def pytest_sessionfinish(session):
