@@ -51,5 +51,11 @@ def test_a_difference_is_any_other_outcome_of_a_test_that_was_reached():
         "lost": ("absent", "passed"),
         "worse": ("failed", "passed"),
     }
-    assert compare.is_known("cuda_tests/test_memory_hook.py::TestMemoryHook::test_hook")
-    assert not compare.is_known("sorting_tests/test_sort.py::TestSort::test_sort")
+
+
+@pytest.mark.parametrize("backing", ["auto", "debug"])
+def test_only_the_listed_differences_are_known(backing):
+    reuse = "cuda_tests/test_memory.py::TestAllocator_0::test_reuse_between_thread"
+    assert compare.is_known("test_memory_hook.py::TestMemoryHook::test_hook", backing)
+    assert not compare.is_known("sorting_tests/test_sort.py::TestSort::test_sort", backing)
+    assert compare.is_known(reuse, backing) == (backing == "debug")
