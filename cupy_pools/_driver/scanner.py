@@ -15,13 +15,17 @@ import numpy as np
 from cupy.cuda import runtime
 
 from cupy_pools._driver.contexts import on_device
-from cupy_pools._driver.interface import Driver, Range
+from cupy_pools._driver.interface import Driver, Range, Reporter
 from cupy_pools._driver.pinning import MAPPED, PORTABLE
 
-SOURCE = r"""
+_RANGES = 16  # in a batch
+_PIECE = 16384  # bytes
+
+SOURCE = f"#define RANGES {_RANGES}\n#define PIECE {_PIECE}ULL\n"
+SOURCE += r"""
 typedef unsigned long long u64;
 struct Range { u64 start, length, byte, cell; };  // cell 0 means "fill"
-struct Batch { u64* cells; Range ranges[16]; };
+struct Batch { u64* cells; Range ranges[RANGES]; };
 
 #ifdef __HIP__  // AMD's GPUs pass atomics on host memory to PCIe, which has no minimum
 #define atomicMin swap_in_if_lower
@@ -34,17 +38,15 @@ __device__ void swap_in_if_lower(u64* cell, u64 value) {
 #endif
 
 // Each block takes one piece of one range, so a guard costs one block beside a large array.
-#define PIECE 16384ULL
-
 extern "C" __global__ void scan(const Batch batch) {
     u64 piece = blockIdx.x;
     int index = 0;
-    for (; index < 16; ++index) {
+    for (; index < RANGES; ++index) {
         const u64 pieces = (batch.ranges[index].length + 15) / PIECE + 1;
         if (piece < pieces) break;
         piece -= pieces;
     }
-    if (index == 16) return;
+    if (index == RANGES) return;
     const Range range = batch.ranges[index];
     const u64 end = range.start + range.length, word = range.byte * 0x0101010101010101ULL;
     const u64 from = (range.start & ~15ULL) + piece * PIECE;
@@ -72,9 +74,7 @@ extern "C" __global__ void scan(const Batch batch) {
     }
 }
 """
-_RANGES = 16  # in a batch
 _BATCH = np.dtype(f"V{8 + 32 * _RANGES}")
-_PIECE = 16384
 _THREADS = 128  # HIP allows 2**32 in a launch, which then cover 512 GiB
 
 # Checks take the cells in turn, of which there are many more than CUDA queues launches.
@@ -92,7 +92,7 @@ class KernelScanner:
     def __init__(self, driver: Driver, device: int) -> None:
         self._driver, self._device = driver, device
         self._loaded: list[tuple[Any, Any, int, Any]] = []  # threads that race use the first
-        self._checks: dict[int, Range] = {}  # by cell
+        self._checks: dict[int, tuple[int, int, Reporter]] = {}  # by cell
         self._spare_events: list[Any] = []
         self._turns = itertools.cycle(range(1, _CELLS))
 
@@ -141,14 +141,13 @@ class KernelScanner:
         for first in range(0, len(ranges), _RANGES):
             batch, total = ranges[first : first + _RANGES], 0
             words = [address]
-            for one in batch:
-                start, length, byte, reporter = one
+            for start, length, byte, reporter in batch:
                 cell = 0
                 if reporter is not None:
                     cell = next(self._turns)
                     if cell % _CELLS_PER_POLL == 0:
                         self.poll()
-                    self._checks[cell] = one
+                    self._checks[cell] = start, start + length, reporter
                 words += start, length, byte, cell
                 total += length
             packed = array.array("Q", words).tobytes().ljust(_BATCH.itemsize, b"\0")
@@ -159,9 +158,8 @@ class KernelScanner:
         if not self._loaded or (cells := self._loaded[0][3])[0] == _EMPTY:
             return
         cells[0] = _EMPTY
-        for cell, (start, length, _, reporter) in list(self._checks.items()):
+        for cell, (start, end, reporter) in list(self._checks.items()):
             if (address := cells[cell]) != _EMPTY:
                 cells[cell] = _EMPTY
-                # Any other address is from a stream that has stood still for a whole turn.
-                if reporter is not None and start <= address < start + length:
+                if start <= address < end:  # or its stream has stood still for a whole turn
                     reporter.report(address)
