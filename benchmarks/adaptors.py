@@ -132,17 +132,16 @@ def main():
     with contextlib.ExitStack() as stack:
         workers = {
             case: [
-                stack.enter_context(start_worker(case, one))
-                for one in allocators * COPIES.get(case, 1)
+                [stack.enter_context(start_worker(case, one)) for one in allocators]
+                for _ in range(COPIES.get(case, 1))
             ]
             for case in CASES
         }
-        for worker in itertools.chain(*workers.values()):
-            worker.stdout.readline()
-        for case, rivals in workers.items():
-            turns = [take_turn(worker) for worker in rivals * ROUNDS]
-            count = len(allocators)
-            rounds = [turns[first : first + count] for first in range(0, len(turns), count)]
+        for rivals in itertools.chain(*workers.values()):
+            for worker in rivals:
+                worker.stdout.readline()
+        for case, copies in workers.items():
+            rounds = [list(map(take_turn, rivals)) for rivals in copies * ROUNDS]
             same_losses &= all(row[0].get("losses") == row[1].get("losses") for row in rounds)
             columns = zip(*rounds, strict=True)
             times = [statistics.median(one["seconds"] for one in column) for column in columns]
