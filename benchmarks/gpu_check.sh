@@ -67,12 +67,12 @@ numba_outcomes() {
   NUMBA_CUDA_MEMORY_MANAGER=$1 CUPY_POOLS_REPORT=0 "$python" -m unittest \
     numba.cuda.tests.cudadrv.test_{cuda_memory,cuda_ndarray,cuda_array_slicing,host_alloc} \
     numba.cuda.tests.cudapy.test_{array,cuda_array_interface,ipc} 2>&1 |
-    grep -oE '^((FAIL|ERROR): .*|Ran [0-9]+ tests)' |
-    grep -v "^FAIL: test_ipc_handle " # it leaves out its handle's offset: see docs/interop.md
+    grep -oE '^((FAIL|ERROR): .*|Ran [0-9]+ tests)'
 }
 step_numba_suite() {
   numba_outcomes default | tee "$site/numbas_own"
-  numba_outcomes cupy_pools.numba >"$site/on_the_pool"
+  # That test leaves out its handle's offset: see docs/interop.md.
+  numba_outcomes cupy_pools.numba | grep -v "^FAIL: test_ipc_handle " >"$site/on_the_pool"
   grep -q "^Ran [0-9][0-9]" "$site/numbas_own" && diff "$site/numbas_own" "$site/on_the_pool"
 }
 step_overflow() { "$python" benchmarks/programs.py --overflow ${PROGRAMS_ARGS:-}; }
