@@ -38,11 +38,15 @@ def values(array):
     return set(array.get()[:: COUNT // 64].tolist())
 
 
-def graph_bytes_fall_to_zero(pool):
+def comes_true(condition):
     deadline = time.monotonic() + 5
-    while pool.stats().graph_bytes and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.001)
-    return pool.stats().graph_bytes == 0
+    return condition()
+
+
+def graph_bytes_fall_to_zero(pool):
+    return comes_true(lambda: pool.stats().graph_bytes == 0)
 
 
 def array_made_after_capture(stream):
@@ -115,13 +119,17 @@ def test_a_captured_loop_does_not_grow(pool, stream):
 
 @pytest.mark.needs("captures")
 def test_capturing_again_and_again_does_not_grow(pool, stream):
-    source = full(1)
+    source, captures, replaced = full(1), pool._connect().driver.captures, None
     for _ in range(50):
         stream.begin_capture()
+        lifetime = captures.graph_lifetime(stream.ptr)
         result = (source + 1) * 2
         graph = stream.end_capture()
         graph.launch()
         assert values(result) == {4}
+        # A busy host delays CUDA's report by several rounds. The pool must notice it unasked.
+        assert replaced is None or comes_true(lambda gone=replaced: gone.ended)
+        replaced = lifetime
     assert pool.stats().reserved_bytes <= 10 * SIZE
 
 
