@@ -19,11 +19,12 @@ import cupy_pools
 from cupy_pools._base.sizes import format_size
 from cupy_pools._native.transfers.copy_threads import CopyThreads
 from cupy_pools._native.transfers.staged_copy import Link
+from cupy_pools._transfers.arrays import LEAST_BYTES
 from cupy_pools._transfers.staging import RING_BYTES
 from cupy_pools._transfers.threads import MOST_THREADS
 
-SIZES = (1, 4096, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, GIB)
-ONE_CORE_SIZES = (1, 4 * MIB, 16 * MIB, 256 * MIB)
+SIZES = (1, 4096, MIB, 4 * MIB, LEAST_BYTES, 16 * MIB, 64 * MIB, 256 * MIB, GIB)
+SIZES_BY_CORES = {1: (1, LEAST_BYTES, 16 * MIB, 256 * MIB), 2: (LEAST_BYTES, 16 * MIB)}
 SECONDS_A_TURN = 0.003
 BYTES_A_CELL = 3 * GIB  # over all its rounds, of which it has 3 to 21
 synchronize = cupy.cuda.Stream.null.synchronize
@@ -106,9 +107,10 @@ def show_bounds() -> None:
 
 def main() -> None:
     compare(SIZES)
-    print("\nOn one core")
-    with on_cores(1):
-        compare(ONE_CORE_SIZES)
+    for cores, sizes in SIZES_BY_CORES.items():
+        print(f"\nCores: {cores}")
+        with on_cores(cores):
+            compare(sizes)
     print()
     show_bounds()
 

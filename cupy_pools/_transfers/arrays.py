@@ -19,7 +19,7 @@ from cupy_pools._pools.pinned import PinnedMemoryPool
 from cupy_pools._transfers.results import ALWAYS_NEW_PAGES, Results
 from cupy_pools._transfers.staging import Staging
 
-LEAST_BYTES = 4 * MIB  # below it, waking a thread costs what the thread saves
+LEAST_BYTES = 8 * MIB  # below it, a thread that wakes late can cost more than it saves
 _PLAIN_TYPES = (np.ndarray, np.memmap)
 _PLAIN_DTYPES = "?bhilqBHILQefdFD"
 

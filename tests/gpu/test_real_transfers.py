@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cupy_pools
+from cupy_pools._transfers.arrays import LEAST_BYTES
 
 MIB = 1 << 20
 NOISE = np.frombuffer(np.random.default_rng(0).bytes(200 * MIB), np.uint8) & 0x3F  # has no NaN
@@ -47,7 +48,8 @@ def test_every_call_ends_as_on_cupy(traffic, slow_copy):
     @settings(max_examples=100)
     @given(
         dtype=st.sampled_from(DTYPES).map(np.dtype),
-        nbytes=st.integers(4 * MIB - 9, 9 * MIB) | st.sampled_from([4 * MIB, 17 * MIB]),
+        nbytes=st.integers(LEAST_BYTES - 9, LEAST_BYTES + 5 * MIB)
+        | st.sampled_from([LEAST_BYTES, 17 * MIB]),
         rows=st.sampled_from([1, 2, 7, 1021]),
         offset=st.integers(0, 70),
         layout=st.sampled_from(["C", "C", "F", *LAYOUTS]),
@@ -106,7 +108,7 @@ def test_an_upload_waits_for_no_earlier_work(traffic, slow_copy, is_on_legacy):
 
 
 @pytest.mark.parametrize("transfers", [False, True])
-@pytest.mark.parametrize("nbytes", [4 * MIB, 64 * MIB])
+@pytest.mark.parametrize("nbytes", [LEAST_BYTES, 64 * MIB])
 def test_set_waits_for_earlier_work_as_on_cupy(slow_copy, transfers, nbytes):
     cupy_pools.install(report=False, transfers=transfers)
     array, scratch = cupy.empty(nbytes, cupy.uint8), cupy.zeros(8, cupy.int32)
@@ -127,7 +129,7 @@ def test_a_download_sees_the_streams_earlier_work(traffic, slow_copy):
 
 @pytest.mark.parametrize("name", ["asarray", "get", "set"])
 def test_a_capture_refuses_them_and_survives(traffic, name):
-    host, array = NOISE[: 8 * MIB], cupy.empty(8 * MIB, cupy.uint8)
+    host, array = NOISE[:LEAST_BYTES], cupy.empty(LEAST_BYTES, cupy.uint8)
     calls = {
         "asarray": lambda: cupy.asarray(host),
         "get": array.get,
@@ -144,14 +146,14 @@ def test_a_capture_refuses_them_and_survives(traffic, name):
 @pytest.mark.parametrize("transfers", [False, True])
 def test_set_leaves_a_strict_capture_on_another_stream_whole(transfers):
     cupy_pools.install(report=False, transfers=transfers)
-    array = cupy.empty(8 * MIB, cupy.uint8)
+    array = cupy.empty(LEAST_BYTES, cupy.uint8)
     capturing, other = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
     capturing.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     try:
-        array.set(NOISE[: 8 * MIB], other)
+        array.set(NOISE[:LEAST_BYTES], other)
     finally:
         capturing.end_capture()
-    assert np.array_equal(array.get(other), NOISE[: 8 * MIB])
+    assert np.array_equal(array.get(other), NOISE[:LEAST_BYTES])
 
 
 def test_new_threads_transfer_side_by_side(traffic):
@@ -179,11 +181,11 @@ def test_a_pinned_limit_below_the_array(slow_copy):
 
 
 def test_pinned_and_managed_memory_go_to_cupy(traffic):
-    pinned = cupy.get_default_pinned_memory_pool().empty(4 * MIB, np.uint8)
+    pinned = cupy.get_default_pinned_memory_pool().empty(LEAST_BYTES, np.uint8)
     pinned[:] = 3
     assert cupy.asarray(pinned).get(out=pinned).min() == 3
     with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
-        assert np.array_equal(cupy.asarray(NOISE[: 4 * MIB]).get(), NOISE[: 4 * MIB])
+        assert np.array_equal(cupy.asarray(NOISE[:LEAST_BYTES]).get(), NOISE[:LEAST_BYTES])
     assert (traffic.up.transfers, traffic.down.transfers) == (0, 0)
 
 
