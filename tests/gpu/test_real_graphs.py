@@ -1,10 +1,10 @@
 import gc
 import threading
-import time
 
 import cupy
 import pytest
 from cupy.cuda import runtime
+from polling import comes_true
 
 import cupy_pools
 
@@ -38,15 +38,8 @@ def values(array):
     return set(array.get()[:: COUNT // 64].tolist())
 
 
-def comes_true(condition):
-    deadline = time.monotonic() + 5
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return condition()
-
-
 def graph_bytes_fall_to_zero(pool):
-    return comes_true(lambda: pool.stats().graph_bytes == 0)
+    return comes_true(lambda: pool.stats().graph_bytes == 0, 5)
 
 
 def array_made_after_capture(stream):
@@ -128,7 +121,7 @@ def test_capturing_again_and_again_does_not_grow(pool, stream):
         graph.launch()
         assert values(result) == {4}
         # A busy host delays CUDA's report by several rounds. The pool must notice it unasked.
-        assert replaced is None or comes_true(lambda gone=replaced: gone.ended)
+        assert replaced is None or comes_true(lambda gone=replaced: gone.ended, 5)
         replaced = lifetime
     assert pool.stats().reserved_bytes <= 10 * SIZE
 

@@ -2,13 +2,13 @@
 
 import ctypes
 import threading
-import time
 
 import cupy
 import numpy as np
 import pytest
 from cupy.cuda import runtime
 from native.compiling import HERE, build, build_probe
+from polling import comes_true
 
 from cupy_pools._native.driver import libcuda
 
@@ -118,10 +118,7 @@ def test_a_native_capture_keeps_its_scratch(pool, probe):
     assert pool.stats().graph_bytes >= SIZE
     runtime.graphDestroy(graph)
     runtime.streamDestroy(handle)
-    deadline = time.monotonic() + 5
-    while pool.stats().graph_bytes and time.monotonic() < deadline:
-        time.sleep(0.001)
-    assert pool.stats().graph_bytes == 0
+    assert comes_true(lambda: pool.stats().graph_bytes == 0, 5)
 
 
 def test_native_threads_on_the_default_streams(pool, probe):

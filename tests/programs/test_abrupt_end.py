@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 import pytest
+from polling import comes_true
 from this_build import PYTHONPATH
 
 pytestmark = pytest.mark.no_cupy
@@ -126,9 +127,7 @@ def test_an_end_in_the_middle_of_a_write_loses_nothing(start, ending, status):
 def test_after_sigkill_an_idle_jobs_trace_is_complete(start):
     job = start(ALLOCATE + "ready(); time.sleep(1000)", words=["-c"])
     assert job.stdout.readline() == b"ready\n"
-    deadline = time.monotonic() + PATIENCE
-    while len(read_trace()[0]) < 2000 and time.monotonic() < deadline:
-        time.sleep(0.05)
+    comes_true(lambda: len(read_trace()[0]) >= 2000, PATIENCE)
     job.kill()
     assert finish(job) == (-signal.SIGKILL, "")
     events, is_finished = read_trace()

@@ -4,11 +4,11 @@ Its resident size is taken to be that of the pools, since a test's own is not pr
 """
 
 import threading
-import time
 
 import clusters
 import numpy as np
 import pytest
+from polling import comes_true
 
 import cupy_pools
 from cupy_pools import _worker_pools
@@ -48,18 +48,11 @@ def register(client, **options):
     return plugin.pool
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def hold_until_paused(allocate):
     from distributed import get_worker
 
     _temporary = allocate(90 * MIB)
-    wait_until(lambda: get_worker().status.name == "paused")
+    assert comes_true(lambda: get_worker().status.name == "paused", 60)
 
 
 def check_memory(client, worker):
@@ -118,7 +111,7 @@ def test_a_worker_with_a_gpu_unpins_beside_its_event_loop(client, worker, gpu, p
     finally:
         has_finished.set()
     assert client.submit(abs, -1).result(60) == 1
-    wait_until(lambda: not gpu.registered)
+    assert comes_true(lambda: not gpu.registered, 60)
 
 
 def test_a_running_task_meets_no_wait_while_there_is_room(client, worker, gpu, pinned):
@@ -134,9 +127,11 @@ def test_a_running_task_meets_no_wait_while_there_is_room(client, worker, gpu, p
     try:
         assert Event("dropped").wait(60)
         check_memory(client, worker)
-        wait_until(lambda: all(t.name != "cupy-pools trim" for t in threading.enumerate()))
+        assert comes_true(
+            lambda: all(t.name != "cupy-pools trim" for t in threading.enumerate()), 60
+        )
         assert (gpu.calls["barrier"], pinned.free_bytes() >= 65 * MIB) == (0, True)
     finally:
         Event("checked").set()
     task.result(60)
-    wait_until(lambda: not gpu.registered)
+    assert comes_true(lambda: not gpu.registered, 60)

@@ -7,8 +7,9 @@ Its allocator takes no care of forks, so a child hangs on any lock that a thread
 import contextlib
 import os
 import threading
-import time
 from pathlib import Path
+
+from polling import comes_true
 
 PATIENCE = 0.5  # seconds; some tests fork beside busy threads on purpose
 
@@ -23,9 +24,7 @@ def another_thread_runs():
 
 
 def wait_for_other_threads():
-    deadline = time.monotonic() + PATIENCE
-    while another_thread_runs() and time.monotonic() < deadline:
-        time.sleep(0.001)
+    comes_true(lambda: not another_thread_runs(), PATIENCE)
 
 
 if "libasan" in os.environ.get("LD_PRELOAD", ""):

@@ -1,12 +1,12 @@
 """How many threads copy, and their lives."""
 
 import os
-import time
 import types
 from pathlib import Path
 
 import numpy as np
 import pytest
+from polling import comes_true
 
 import cupy_pools
 from cupy_pools._base.launcher import ranks_on_node
@@ -120,13 +120,6 @@ def test_the_cgroups_share(tmp_path, monkeypatch, member, kind, files, granted):
     assert processors.granted() == granted
 
 
-def soon(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
 @pytest.mark.linux("lists threads in /proc")
 def test_threads_start_at_first_use_sleep_and_end(machine):
     tasks = Path("/proc/self/task")
@@ -134,6 +127,8 @@ def test_threads_start_at_first_use_sleep_and_end(machine):
     machine.holding(np.ones(MIB)).get()
     helpers = set(tasks.iterdir()) - before
     assert len(helpers) == 3
-    assert soon(lambda: all(") S " in (task / "stat").read_text() for task in helpers))
+    assert comes_true(
+        lambda: all(") S " in (task / "stat").read_text() for task in helpers), 30
+    )
     cupy_pools.uninstall()
-    assert soon(lambda: not helpers & set(tasks.iterdir()))
+    assert comes_true(lambda: not helpers & set(tasks.iterdir()), 30)
