@@ -33,7 +33,7 @@ def cpus(monkeypatch):
     return fake
 
 
-@pytest.mark.parametrize(("mib", "helpers"), [(8, 2), (16, 4), (1024, 11)])
+@pytest.mark.parametrize(("mib", "helpers"), [(4, 1), (8, 2), (16, 4), (1024, 11)])
 def test_the_number_follows_the_size(gpu, cpus, mib, helpers):
     started, wanted = threads.Threads(gpu).for_transfer(0, mib * MIB)
     assert started.helpers == wanted == helpers
