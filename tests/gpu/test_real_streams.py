@@ -139,7 +139,7 @@ def test_a_recycled_handle_reuses_its_memory(pool):
     for _ in range(100):
         with stream():
             handles.add(cupy.cuda.get_current_stream().ptr)
-            full(1, 1 << 20)
+            full(1, 1 << 19)  # under 256 MiB in all: from there on, streams share
     assert pool.stats().driver_allocations == len(handles)
 
 
