@@ -3,9 +3,6 @@
 It writes to host memory only where a check fails, so a clean run needs no copy or event.
 """
 
-import array
-import ctypes
-import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +12,11 @@ import numpy as np
 from cupy.cuda import runtime
 
 from cupy_pools._driver.contexts import on_device
-from cupy_pools._driver.interface import Driver, Range, Reporter
+from cupy_pools._driver.interface import Driver, Range
 from cupy_pools._driver.pinning import MAPPED, PORTABLE
+from cupy_pools._native.driver.scan_batches import BATCH_BYTES, PIECE, RANGES, Cells
 
-_RANGES = 16  # in a batch
-_PIECE = 16384  # bytes
-
-SOURCE = f"#define RANGES {_RANGES}\n#define PIECE {_PIECE}ULL\n"
+SOURCE = f"#define RANGES {RANGES}\n#define PIECE {PIECE}ULL\n"
 SOURCE += r"""
 typedef unsigned long long u64;
 struct Range { u64 start, length, byte, cell; };  // cell 0 means "fill"
@@ -74,15 +69,9 @@ extern "C" __global__ void scan(const Batch batch) {
     }
 }
 """
-_BATCH = np.dtype(f"V{8 + 32 * _RANGES}")
+_BATCH = np.dtype(f"V{BATCH_BYTES}")
 _THREADS = 128  # HIP allows 2**32 in a launch, which then cover 512 GiB
-
-# Checks take the cells in turn, of which there are many more than CUDA queues launches.
-# A cell gets the lowest address that differs. The first tells whether any has one.
-_CELLS = 1 << 16
-_CELLS_PER_POLL = 1 << 12  # or one long run would come round to a cell that is still unread
-_EMPTY = (1 << 64) - 1
-
+_CELLS = 1 << 16  # many more than CUDA queues launches
 _PATIENCE = 1.0  # seconds; the work ahead of a scan may itself be waiting for the host
 
 
@@ -91,10 +80,8 @@ class KernelScanner:
 
     def __init__(self, driver: Driver, device: int) -> None:
         self._driver, self._device = driver, device
-        self._loaded: list[tuple[Any, Any, int, Any]] = []  # threads that race use the first
-        self._checks: dict[int, tuple[int, int, Reporter]] = {}  # by cell
+        self._loaded: list[tuple[Any, Any, Cells]] = []  # threads that race use the first
         self._spare_events: list[Any] = []
-        self._turns = itertools.cycle(range(1, _CELLS))
 
     def may_launch(self, stream: int) -> bool:
         try:
@@ -106,10 +93,8 @@ class KernelScanner:
         with on_device(self._driver, self._device):
             # Its compiled function, which is quicker to call.
             kernel = cupy.RawKernel(SOURCE, "scan").kernel
-            address = self._driver.host_alloc(8 * _CELLS, PORTABLE | MAPPED)
-            ctypes.memset(address, 0xFF, 8 * _CELLS)
-            cells = (ctypes.c_uint64 * _CELLS).from_address(address)
-            self._loaded.append((kernel, cupy.cuda.Stream(non_blocking=True), address, cells))
+            cells = Cells(self._driver.host_alloc(8 * _CELLS, PORTABLE | MAPPED), _CELLS)
+            self._loaded.append((kernel, cupy.cuda.Stream(non_blocking=True), cells))
 
     def run(self, ranges: Sequence[Range], is_on_stream: bool) -> None:
         if not self._loaded:
@@ -137,29 +122,11 @@ class KernelScanner:
         self._spare_events.append(event)
 
     def _launch(self, ranges: Sequence[Range], stream: Any) -> None:
-        kernel, _, address, _ = self._loaded[0]
-        for first in range(0, len(ranges), _RANGES):
-            batch, total = ranges[first : first + _RANGES], 0
-            words = [address]
-            for start, length, byte, reporter in batch:
-                cell = 0
-                if reporter is not None:
-                    cell = next(self._turns)
-                    if cell % _CELLS_PER_POLL == 0:
-                        self.poll()
-                    self._checks[cell] = start, start + length, reporter
-                words += start, length, byte, cell
-                total += length
-            packed = array.array("Q", words).tobytes().ljust(_BATCH.itemsize, b"\0")
-            grid = (total // _PIECE + 1 + len(batch),)  # no fewer than the pieces
-            kernel(grid, (_THREADS,), (np.frombuffer(packed, _BATCH),), stream=stream)
+        kernel, _, cells = self._loaded[0]
+        for first in range(0, len(ranges), RANGES):
+            blocks, batch = cells.pack(ranges[first : first + RANGES])
+            kernel((blocks,), (_THREADS,), (np.frombuffer(batch, _BATCH),), stream=stream)
 
     def poll(self) -> None:
-        if not self._loaded or (cells := self._loaded[0][3])[0] == _EMPTY:
-            return
-        cells[0] = _EMPTY
-        for cell, (start, end, reporter) in list(self._checks.items()):
-            if (address := cells[cell]) != _EMPTY:
-                cells[cell] = _EMPTY
-                if start <= address < end:  # or its stream has stood still for a whole turn
-                    reporter.report(address)
+        if self._loaded:
+            self._loaded[0][2].poll()

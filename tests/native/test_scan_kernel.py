@@ -9,6 +9,7 @@ import pytest
 from compiling import build
 
 from cupy_pools._driver import scanner as module
+from cupy_pools._native.driver.scan_batches import PIECE, RANGES, Cells
 
 
 @pytest.fixture(scope="module", params=["-U__HIP__", "-D__HIP__"], ids=["CUDA", "HIP"])
@@ -69,9 +70,9 @@ def test_fills_and_checks_agree_with_numpy(scanner):
 @pytest.mark.parametrize("excess", [-16, -15, -1, 0, 1])
 @pytest.mark.parametrize("offset", [0, 1, 15])
 def test_ranges_that_end_near_a_piece_get_all_their_blocks(scanner, count, excess, offset):
-    memory, expected = np.zeros((2, (2 * count + 1) * module._PIECE), "u1")
-    base, length = memory.ctypes.data, module._PIECE + excess
-    starts = [-base % 16 + offset + 2 * module._PIECE * index for index in range(count)]
+    memory, expected = np.zeros((2, (2 * count + 1) * PIECE), "u1")
+    base, length = memory.ctypes.data, PIECE + excess
+    starts = [-base % 16 + offset + 2 * PIECE * index for index in range(count)]
     for start in starts:
         expected[start : start + length] = 7
     scanner.run([(base + start, length, 7, None) for start in starts], True)
@@ -87,7 +88,6 @@ def reporters_of(found, count):
 
 def test_more_checks_than_cells_each_name_their_own_range(scanner, monkeypatch):
     monkeypatch.setattr(module, "_CELLS", 64)
-    monkeypatch.setattr(module, "_CELLS_PER_POLL", 16)
     scanner, memory, found = module.KernelScanner(scanner._driver, 0), np.zeros(300, "u1"), []
     base, changed = memory.ctypes.data, [0, 62, 63, 200, 299]
     memory[changed] = 1
@@ -96,13 +96,19 @@ def test_more_checks_than_cells_each_name_their_own_range(scanner, monkeypatch):
     assert sorted(found) == [(index, base + index) for index in changed]
 
 
-def test_a_check_that_has_lost_its_cell_blames_no_other_range(scanner):
-    memory, found = np.zeros(2, "u1"), []
-    scanner.run([(memory.ctypes.data, 1, 0, *reporters_of(found, 1))], True)
-    cells = scanner._loaded[0][3]
-    cells[0], cells[1] = 0, memory.ctypes.data + 1  # from a stream that is a whole turn behind
-    scanner.poll()
-    assert found == []
+def test_a_check_that_has_lost_its_cell_blames_no_other_range():
+    memory, found = np.zeros(64, "u8"), []
+    cells = Cells(memory.ctypes.data, len(memory))
+    cells.pack([(1000, 1, 0, reporter) for reporter in reporters_of(found, 3)])
+    memory[:4] = 0, 999, 1000, 1001  # two are from a stream that is a whole turn behind
+    cells.poll()
+    assert found == [(1, 1000)]
+
+
+def test_a_batch_refuses_more_ranges_than_the_kernel_takes():
+    memory = np.zeros(64, "u8")
+    with pytest.raises(ValueError, match=f"at most {RANGES} ranges"):
+        Cells(memory.ctypes.data, len(memory)).pack([(1000, 1, 0, None)] * (RANGES + 1))
 
 
 @pytest.mark.parametrize("queries", [3, None])
