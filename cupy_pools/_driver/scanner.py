@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import cupy
-import numpy as np
+from cupy.cuda import driver as driver_api
 from cupy.cuda import runtime
 
 from cupy_pools._driver.contexts import on_device
 from cupy_pools._driver.interface import Driver, Range
 from cupy_pools._driver.pinning import MAPPED, PORTABLE
-from cupy_pools._native.driver.scan_batches import BATCH_BYTES, PIECE, RANGES, Cells
+from cupy_pools._native.driver.scan_batches import PIECE, RANGES, Cells
 
 SOURCE = f"#define RANGES {RANGES}\n#define PIECE {PIECE}ULL\n"
 SOURCE += r"""
@@ -69,7 +69,6 @@ extern "C" __global__ void scan(const Batch batch) {
     }
 }
 """
-_BATCH = np.dtype(f"V{BATCH_BYTES}")
 _THREADS = 128  # HIP allows 2**32 in a launch, which then cover 512 GiB
 _CELLS = 1 << 16  # many more than CUDA queues launches
 _PATIENCE = 1.0  # seconds; the work ahead of a scan may itself be waiting for the host
@@ -91,7 +90,6 @@ class KernelScanner:
 
     def _load(self) -> None:
         with on_device(self._driver, self._device):
-            # Its compiled function, which is quicker to call.
             kernel = cupy.RawKernel(SOURCE, "scan").kernel
             cells = Cells(self._driver.host_alloc(8 * _CELLS, PORTABLE | MAPPED), _CELLS)
             self._loaded.append((kernel, cupy.cuda.Stream(non_blocking=True), cells))
@@ -100,12 +98,13 @@ class KernelScanner:
         if not self._loaded:
             self._load()
         if is_on_stream:
-            self._launch(ranges, None)
+            null = runtime.streamPerThread if self._driver.null_is_per_thread else 0
+            self._launch(ranges, self._driver.current_stream(self._device).ptr or null)
             return
         own_stream = self._loaded[0][1]
         with on_device(self._driver, self._device):
             try:
-                self._launch(ranges, own_stream)
+                self._launch(ranges, own_stream.ptr)
             finally:
                 runtime.streamSynchronize(own_stream.ptr)
 
@@ -121,11 +120,16 @@ class KernelScanner:
             pass
         self._spare_events.append(event)
 
-    def _launch(self, ranges: Sequence[Range], stream: Any) -> None:
+    def _launch(self, ranges: Sequence[Range], stream: int) -> None:
         kernel, _, cells = self._loaded[0]
-        for first in range(0, len(ranges), RANGES):
-            blocks, batch = cells.pack(ranges[first : first + RANGES])
-            kernel((blocks,), (_THREADS,), (np.frombuffer(batch, _BATCH),), stream=stream)
+
+        # Calling the kernel's object would add the cost of converting its argument.
+        def launch(blocks: int, arguments: int) -> None:
+            driver_api.launchKernel(
+                kernel.ptr, blocks, 1, 1, _THREADS, 1, 1, 0, stream, arguments, 0
+            )
+
+        cells.submit(ranges, launch)
 
     def poll(self) -> None:
         if self._loaded:

@@ -15,7 +15,6 @@ cdef enum:
 
 RANGES = MOST_RANGES
 PIECE = PIECE_BYTES
-BATCH_BYTES = sizeof(Batch)
 
 
 cdef struct Range:
@@ -41,25 +40,28 @@ cdef class Cells:
         self.cells = <volatile uint64_t*>address
         self.checks = [None] * count
 
-    def pack(self, ranges):
-        """Return enough blocks for up to RANGES ranges, and the kernel's argument."""
+    def submit(self, ranges, launch):
+        """For each batch, call `launch` with enough blocks and the address of the arguments."""
         cdef Batch batch
-        cdef Range* packed
-        cdef Py_ssize_t count = 0
+        cdef void* arguments = &batch
+        cdef Py_ssize_t first
+        for first in range(0, len(ranges), MOST_RANGES):
+            launch(self.pack(&batch, ranges[first:first + MOST_RANGES]), <uintptr_t>&arguments)
+
+    cdef uint64_t pack(self, Batch* batch, ranges) except 0:
+        """Return a number of blocks that is no less than that of the pieces."""
+        cdef Range* packed = batch.ranges
         cdef uint64_t total = 0
         cdef tuple one
-        memset(&batch, 0, sizeof(Batch))
+        memset(batch, 0, sizeof(Batch))
         batch.cells = <uintptr_t>self.cells
         for one in ranges:
-            if count == MOST_RANGES:
-                raise ValueError(f"a batch has at most {RANGES} ranges")
-            packed = &batch.ranges[count]
             packed.start, packed.length, packed.byte, reporter = one
             if reporter is not None:
                 packed.cell = self.take(one)
-            count += 1
             total += packed.length
-        return total // PIECE_BYTES + 1 + count, (<char*>&batch)[:sizeof(Batch)]
+            packed += 1
+        return total // PIECE_BYTES + 1 + len(ranges)
 
     cdef Py_ssize_t take(self, tuple check) except -1:
         cdef Py_ssize_t cell = self.last_taken % (len(self.checks) - 1) + 1

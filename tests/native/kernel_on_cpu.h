@@ -17,9 +17,8 @@ static unsigned long long atomicCAS_system(unsigned long long* cell, unsigned lo
 
 #include KERNEL
 
-extern "C" void launch(unsigned blocks, unsigned threads, const Batch* batch, long size) {
-    if (size != sizeof(Batch)) __builtin_trap();
+extern "C" void launch(unsigned blocks, unsigned threads, const Batch** arguments) {
     blockDim.x = threads;
     for (blockIdx.x = blocks; blockIdx.x--;)
-        for (threadIdx.x = threads; threadIdx.x--;) scan(*batch);
+        for (threadIdx.x = threads; threadIdx.x--;) scan(*arguments[0]);
 }

@@ -2,14 +2,20 @@
 
 import ctypes
 import random
+import re
 from types import SimpleNamespace
 
+import cupy
 import numpy as np
 import pytest
 from compiling import build
 
 from cupy_pools._driver import scanner as module
-from cupy_pools._native.driver.scan_batches import PIECE, RANGES, Cells
+from cupy_pools._native.driver.scan_batches import PIECE, Cells
+from cupy_pools._simulator.streams import Stream
+
+# From CuPy's own signature, so that a version with another fails here.
+PARAMETERS = re.findall(r"(\w+)[,)]", cupy.cuda.driver.launchKernel.__doc__)
 
 
 @pytest.fixture(scope="module", params=["-U__HIP__", "-D__HIP__"], ids=["CUDA", "HIP"])
@@ -21,20 +27,35 @@ def library(tmp_path_factory, request):
 
 
 @pytest.fixture
-def scanner(gpu, library, monkeypatch):
-    class Kernel:
-        def __init__(self, source, name):
-            assert f"void {name}(" in source
-            self.kernel = self
+def streams_used():
+    return []
 
-        def __call__(self, grid, block, arguments, stream):
-            (batch,) = arguments
-            assert batch.size == 1  # or CuPy would not pass it by value
-            library.launch(*grid, *block, batch.tobytes(), ctypes.c_long(batch.nbytes))
 
-    monkeypatch.setattr("cupy.RawKernel", Kernel)
+@pytest.fixture
+def scanner(gpu, library, streams_used, monkeypatch):
+    def compile_kernel(source, name):
+        assert f"void {name}(" in source
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=1))
+
+    def launch(*values):
+        given = dict(zip(PARAMETERS, values, strict=True))
+        streams_used.append(given["stream"])
+        arguments = ctypes.c_void_p(given["kernel_params"])
+        library.launch(given["grid_dim_x"], given["block_dim_x"], arguments)
+
+    monkeypatch.setattr("cupy.RawKernel", compile_kernel)
+    monkeypatch.setattr("cupy.cuda.driver.launchKernel", launch)
     monkeypatch.setattr("cupy.cuda.Stream", lambda non_blocking: None)
     return module.KernelScanner(gpu, 0)
+
+
+@pytest.mark.parametrize("null_is_per_thread", [False, True])
+def test_a_scan_goes_where_cupys_kernels_do(gpu, scanner, streams_used, null_is_per_thread):
+    gpu.null_is_per_thread, memory = null_is_per_thread, np.zeros(1, "u1")
+    for stream in gpu.null, (other := Stream(gpu)):
+        with stream:
+            scanner.run([(memory.ctypes.data, 1, 7, None)], True)
+    assert streams_used == [cupy.cuda.runtime.streamPerThread * null_is_per_thread, other.ptr]
 
 
 def test_fills_and_checks_agree_with_numpy(scanner):
@@ -99,16 +120,10 @@ def test_more_checks_than_cells_each_name_their_own_range(scanner, monkeypatch):
 def test_a_check_that_has_lost_its_cell_blames_no_other_range():
     memory, found = np.zeros(64, "u8"), []
     cells = Cells(memory.ctypes.data, len(memory))
-    cells.pack([(1000, 1, 0, reporter) for reporter in reporters_of(found, 3)])
+    cells.submit([(1000, 1, 0, to) for to in reporters_of(found, 3)], lambda *_: None)
     memory[:4] = 0, 999, 1000, 1001  # two are from a stream that is a whole turn behind
     cells.poll()
     assert found == [(1, 1000)]
-
-
-def test_a_batch_refuses_more_ranges_than_the_kernel_takes():
-    memory = np.zeros(64, "u8")
-    with pytest.raises(ValueError, match=f"at most {RANGES} ranges"):
-        Cells(memory.ctypes.data, len(memory)).pack([(1000, 1, 0, None)] * (RANGES + 1))
 
 
 @pytest.mark.parametrize("queries", [3, None])

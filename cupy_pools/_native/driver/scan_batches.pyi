@@ -1,12 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import final
 
 RANGES: int
 PIECE: int
-BATCH_BYTES: int
 
 @final
 class Cells:
     def __new__(cls, address: int, count: int) -> Cells: ...
-    def pack(self, ranges: Sequence[tuple[int, int, int, object]]) -> tuple[int, bytes]: ...
+    def submit(
+        self, ranges: Sequence[tuple[int, int, int, object]], launch: Callable[[int, int], None]
+    ) -> None: ...
     def poll(self) -> int: ...
