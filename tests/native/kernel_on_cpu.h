@@ -16,6 +16,7 @@ static unsigned long long atomicCAS_system(unsigned long long* cell, unsigned lo
 }
 
 #include KERNEL
+static_assert(sizeof(Batch) == 8 + 32 * RANGES, "driver/scan_batches packs this many bytes");
 
 extern "C" void launch(unsigned blocks, unsigned threads, const Batch** arguments) {
     blockDim.x = threads;
