@@ -7,13 +7,13 @@ import os
 import shutil
 import sys
 import threading
-import time
 from types import SimpleNamespace
 
 import cupy
 import pytest
 from cupy.cuda import runtime
 from mock_hip import GLOBAL_MODE, INVALID_VALUE, OUT_OF_MEMORY, MockHip, build_mock
+from polling import comes_true
 
 import cupy_pools
 from cupy_pools._backings.interface import backing_of
@@ -219,8 +219,7 @@ def test_a_thread_waits_for_its_own_stream_as_it_ends(hip):
     markers = []
     (thread := threading.Thread(target=work)).start()
     thread.join()  # which returns before the C library is done with the thread
-    while os.path.exists(f"/proc/self/task/{thread.native_id}"):
-        time.sleep(0.001)
+    assert comes_true(lambda: not os.path.exists(f"/proc/self/task/{thread.native_id}"), 60)
     assert (markers[1], markers[0].done) == (False, True)
 
 

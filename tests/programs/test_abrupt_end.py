@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 import zlib
 from pathlib import Path
 
@@ -144,8 +143,8 @@ faulthandler.register(signal.SIGTERM, open(os.devnull, "w"), chain=True)
 def test_a_process_that_is_stuck_with_the_gil_still_ends(start, handler):
     job = start(handler + STUCK.format("PyDLL"))
     assert job.stdout.readline() == b"ready\n"
-    while Path(f"/proc/{job.pid}/stat").read_text().split()[2] == "R":
-        time.sleep(0.01)
+    stat = Path(f"/proc/{job.pid}/stat")
+    assert comes_true(lambda: stat.read_text().split()[2] != "R", PATIENCE)
     job.terminate()
     assert finish(job) == (-TERM, "")
 

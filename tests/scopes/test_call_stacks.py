@@ -4,11 +4,11 @@ import _thread
 import gc
 import os
 import sys
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from polling import comes_true
 
 from cupy_pools._native.usage.call_stacks import (
     current_stack,
@@ -118,9 +118,7 @@ def test_a_thread_that_python_did_not_start_has_no_site(callers):
     first, *rest = *callers, current_stack
     calls = map(first, rest) if rest else iter(first, None)
     _thread.start_new_thread(found.extend, (map(next, [calls]),))
-    deadline = time.monotonic() + 60
-    while not found and time.monotonic() < deadline:
-        time.sleep(0.001)
+    assert comes_true(lambda: found, 60)
     frames, site = frames_of(found[0])
     assert (len(frames), site) == (len(callers), None)
     assert callers or describe_stack(found[0]) == "-> <native code>"

@@ -7,11 +7,11 @@ import json
 import pickle
 import random
 import sys
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from polling import comes_true
 
 from cupy_pools import HostMemoryPool, scope
 from cupy_pools._native.core.check import bookkeeping_bytes
@@ -97,9 +97,7 @@ def test_each_device_has_its_own_peak(make_gpu):
 def test_a_thread_with_no_python_frame():
     pool, held = HostMemoryPool(sites=True), []
     _thread.start_new_thread(held.extend, (map(pool.allocate, [KIB]),))
-    deadline = time.monotonic() + 60
-    while not held and time.monotonic() < deadline:
-        time.sleep(0.001)
+    assert comes_true(lambda: held, 60)
     assert text_from("raw pointers", pool) == [
         "  raw pointers  1.0 KiB in 1 block not deallocated",
         "  at the peak   1.0 KiB in 1 block from <native code>",
